@@ -1,0 +1,1 @@
+"""Make a training run independent of the number of processes."""
