@@ -1,0 +1,130 @@
+"""What to run, checked before anything starts."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from samerun.errors import SamerunError
+from samerun.launch.placeholders import expand, require_processes
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
+_PYTHON = re.compile(r"python[0-9.]*")
+_QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
+_SHELL_OPERATOR = re.compile(r"(?<!\S)(&&?|\|\|?|;|<|[12&]?>>?|2>&1)(?!\S)")
+_SCRIPT_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+
+
+@dataclass(frozen=True)
+class Command:
+    """With `processes`, samerun starts that many ranks as torchrun would. With None, the command launches itself."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)
+    processes: int | None = None
+
+    def __str__(self) -> str:
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
+        return " ".join([*assignments, shlex.join(self.argv)])
+
+
+class PythonTarget(NamedTuple):
+    """What `python script.py ARGS` or `python -m module ARGS` runs."""
+
+    name: str
+    is_module: bool
+    arguments: Sequence[str]
+
+
+def parse_command(text: str, *, n: int | None = None, seed: int | None = None) -> Command:
+    """Split `text` as a shell would, with leading NAME=value words, and fill in its placeholders."""
+    words = [expand(word, n=n, seed=seed) for word in _split(text)]
+    env = {}
+    while words and _ASSIGNMENT.match(words[0]):
+        name, _, value = words.pop(0).partition("=")
+        env[name] = value
+    if not words:
+        raise SamerunError(f"The command {text!r} names no program to run.")
+    argv = (_program(words[0], env), *words[1:])
+    if script := _script_of(argv):
+        _require_script(script)
+    return Command(argv, env, None)
+
+
+def script_command(args: Sequence[str], n: int, *, seed: int | None = None) -> Command:
+    """A script, or `-m module`, and its arguments, to run as `n` ranks."""
+    require_processes(n)
+    argv = (sys.executable, *(expand(word, n=n, seed=seed) for word in args))
+    target = python_target(argv)
+    if target is None:
+        found = f", not {args[0]!r}" if args and args[0] != "-m" else ""
+        raise SamerunError(f"Expected a script, or -m and a module, to run{found}.")
+    if not target.is_module:
+        _require_script(target.name)
+    return Command(argv, {}, n)
+
+
+def python_target(argv: Sequence[str]) -> PythonTarget | None:
+    """None unless `argv` is Python running a script or a module, with no option but -u."""
+    if argv[0] != sys.executable and not _PYTHON.fullmatch(Path(argv[0]).name):
+        return None
+    rest = argv[2:] if list(argv[1:2]) == ["-u"] else argv[1:]
+    if len(rest) >= 2 and rest[0] == "-m":
+        return PythonTarget(rest[1], True, rest[2:])
+    if rest and not rest[0].startswith("-"):
+        return PythonTarget(rest[0], False, rest[1:])
+    return None
+
+
+def _split(text: str) -> list[str]:
+    text = re.sub(r"\\\r?\n", "", text)
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise SamerunError(f"Cannot split the command {text!r}: {str(error).lower()}.") from None
+    if operator := _SHELL_OPERATOR.search(_QUOTED.sub("_", text)):
+        raise SamerunError(
+            f"The command {text!r} holds the shell's {operator[0]!r}, but no shell runs it. "
+            "Quote that word, or write sh -c '...'."
+        )
+    return words
+
+
+def _program(name: str, env: Mapping[str, str]) -> str:
+    if shutil.which(name, path=env.get("PATH")):
+        return name
+    if os.sep in name:
+        raise SamerunError(f"The program {name!r} {'is not executable' if Path(name).exists() else 'does not exist'}.")
+    if name in ("python", "python3"):
+        return sys.executable
+    # samerun may have been started from a virtual environment that is not activated.
+    if beside := shutil.which(name, path=Path(sys.executable).parent):
+        return beside
+    hint = f" To run it as a script, write `python {name}`." if name.endswith(".py") else ""
+    raise SamerunError(f"The program {name!r} is not on PATH.{hint}")
+
+
+def _script_of(argv: Sequence[str]) -> str | None:
+    if target := python_target(argv):
+        return None if target.is_module else target.name
+    if Path(argv[0]).name in _SCRIPT_LAUNCHERS and {"-m", "--module", "--no-python", "--no_python"}.isdisjoint(argv):
+        return next((word for word in argv[1:] if word.endswith(".py") and not word.startswith("-")), None)
+    return None
+
+
+def _require_script(name: str) -> None:
+    path = Path(name)
+    if path.is_dir() and not (path / "__main__.py").exists():
+        raise SamerunError(f"{name!r} is a folder, not a script.")
+    if not os.access(name, os.F_OK):
+        if _PYTHON.fullmatch(name) or name in _SCRIPT_LAUNCHERS:
+            raise SamerunError(
+                f"-n takes the script itself, without {name!r}. For whole commands, use --reference and --candidate."
+            )
+        where = "" if path.is_absolute() else f" in {Path.cwd()}"
+        raise SamerunError(f"The script {name!r} does not exist{where}.")

@@ -1,0 +1,58 @@
+"""The variables that make N processes on this machine one group."""
+
+import os
+import socket
+import sys
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+_LOOPBACK = "127.0.0.1"
+_GPU_DEVICES = ("nvidia[0-9]*", "kfd", "dxg")  # NVIDIA, ROCm, and any GPU under WSL
+
+
+class Port:
+    """A free port, kept from other programs until `release`."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket()
+        # Linux hands a bound port to nobody who asks for a free one, yet lets rank 0 listen on it with this option.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._socket.bind((_LOOPBACK, 0))
+        self.number: int = self._socket.getsockname()[1]
+        if sys.platform != "linux":
+            self.release()
+
+    def release(self) -> None:
+        self._socket.close()
+
+
+def rank_environments(processes: int, port: Port, base: Mapping[str, str]) -> list[dict[str, str]]:
+    defaults = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    if has_gpu(base):
+        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+    else:
+        # Without it, Accelerate and Trainer let each CPU process train alone.
+        defaults["ACCELERATE_USE_CPU"] = "true"
+    group = {
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(processes)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port.number),
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+    }
+    return [
+        {**defaults, **base, **group, **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))}
+        for rank in range(processes)
+    ]
+
+
+def has_gpu(env: Mapping[str, str] = os.environ) -> bool:
+    if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICES)
