@@ -1,0 +1,79 @@
+"""The table of commands, and where samerun's arguments end and the user's command begins."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from cyclopts import App, CycloptsError, Parameter
+
+import samerun
+from samerun.cli.check import check
+from samerun.cli.demo import demo
+from samerun.cli.record import record
+from samerun.cli.report import report
+from samerun.cli.rule import rule
+from samerun.cli.run import run
+from samerun.errors import SamerunError
+
+# In the order that --help lists them. A command that takes `*words` gets the rest of the line untouched.
+COMMANDS: tuple[Callable[..., int], ...] = (check, record, report, run, rule, demo)
+
+_HELP = ("-h", "--help")
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    app = build_app()
+    name = arguments[0] if arguments and not arguments[0].startswith("-") else None
+    names = [command.__name__ for command in COMMANDS]
+    if name is not None and name not in names:
+        close = difflib.get_close_matches(name, names, n=1)
+        advice = f"Did you mean `{close[0]}`?" if close else f"The commands are: {', '.join(names)}."
+        raise SamerunError(f"{name!r} is not a command. {advice}")
+    if name is None and arguments and arguments[0] not in (*_HELP, "--version"):
+        raise SamerunError(f"a command comes first, before {arguments[0]}. The commands are: {', '.join(names)}.")
+    try:
+        command, bound, _ = app.parse_args(delimited(app, arguments), print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        raise SamerunError(f"{str(error).rstrip()} See `samerun {name} --help`.") from None
+    code: int | None = command(*bound.args, **bound.kwargs)
+    return code or 0
+
+
+def build_app() -> App:
+    app = App(
+        name="samerun",
+        help=samerun.__doc__,
+        version=samerun.__version__,
+        help_format="plaintext",
+        default_parameter=Parameter(negative=(), show_default=False),
+    )
+    for position, command in enumerate(COMMANDS):
+        usage = f"Usage: samerun {command.__name__} [OPTIONS] [--] PROGRAM [ARGS...]" if _takes_words(command) else None
+        app.command(command, sort_key=position, usage=usage)
+    return app
+
+
+def delimited(app: App, arguments: Sequence[str]) -> list[str]:
+    """Put `--` before the script or command, so that its `--help` or `-n` is never taken for samerun's."""
+    words = list(arguments)
+    command = next((command for command in COMMANDS if words[:1] == [command.__name__]), None)
+    if command is None or not _takes_words(command):
+        return words
+    with_value = {
+        name
+        for argument in app[words[0]].assemble_argument_collection()
+        if not argument.children and bool not in (argument.hint, *get_args(argument.hint))
+        for name in argument.names
+    }
+    position = 1
+    while position < len(words) and words[position] != "--":
+        word = words[position]
+        if not word.startswith("-") or word.startswith("-m"):
+            return [*words[:position], "--", *words[position:]]
+        position += 2 if word in with_value else 1
+    return words
+
+
+def _takes_words(command: Callable[..., int]) -> bool:
+    return inspect.getfullargspec(command).varargs is not None

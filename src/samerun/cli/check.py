@@ -1,0 +1,40 @@
+"""`samerun check`."""
+
+# The defaults are frozen dataclasses, which are safe to share.
+# ruff: noqa: B008
+
+from samerun.cli.flags import CheckFlags, RunFlags, VerdictFlags, settings_from
+from samerun.cli.output import Output, require_writable
+from samerun.cli.sides import Sides, Words
+
+
+def check(
+    *words: Words,
+    sides: Sides = Sides(),
+    running: RunFlags = RunFlags(),
+    judging: VerdictFlags = VerdictFlags(),
+    extras: CheckFlags = CheckFlags(),
+    output: Output = Output(),
+) -> int:
+    """Run a script on two setups, and name why they train differently.
+
+    samerun check -n 4 train.py --batch-size {32/n}
+    samerun check -n 4 -m package.train
+    samerun check --reference "python a.py" --candidate "python b.py"
+
+    samerun's flags come before the script; all that follows is the script's.
+
+    Exits 0 with no error or warning, 1 with some, and 2 if it could not run.
+    """
+    reference, candidate = sides.commands(words)
+    settings = settings_from(running, judging, extras)
+    output.require_writable()
+    if settings.repro:
+        require_writable("--repro", settings.repro)
+
+    from samerun import checking
+    from samerun.cli.progress import ProgressDisplay
+
+    with ProgressDisplay() as progress:
+        result = checking.check(reference, candidate, settings, progress)
+    return output.deliver(result, settings)

@@ -1,0 +1,79 @@
+"""The flags that override settings. None stands for a flag that was not given."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from samerun.settings import Precision, Settings, load_settings
+
+
+@Parameter(name="*", group=Group("Verdict", sort_key=2))
+@dataclass(frozen=True)
+class VerdictFlags:
+    accept: Annotated[
+        list[str] | None,
+        Parameter(negative=(), help="Show findings with this code as notes. Repeat it, or use commas."),
+    ] = None
+    require_proof: Annotated[
+        bool | None, Parameter(negative="--no-require-proof", help='Exit 1 on "unproven" too.')
+    ] = None
+
+
+@Parameter(name="*", group=Group("How to run it", sort_key=1))
+@dataclass(frozen=True)
+class RunFlags:
+    templates: Annotated[
+        list[Path] | None,
+        Parameter(
+            name="--template",
+            negative=(),
+            help="Expand the placeholders in a copy of this file, which the script reads.",
+        ),
+    ] = None
+    max_samples: Annotated[
+        int | None,
+        Parameter(help=f"Stop each side after this many samples; 0 is no limit. Default: {Settings.max_samples}."),
+    ] = None
+    timeout: Annotated[
+        float | None,
+        Parameter(help=f"Seconds without progress before a side counts as hung. Default: {Settings.timeout}."),
+    ] = None
+    replay: Annotated[
+        bool | None,
+        Parameter(negative="--no-replay", help='Compare steps on equal weights and samples, which "same" needs.'),
+    ] = None
+    replay_steps: Annotated[
+        int | None, Parameter(help=f"Optimizer steps to replay. Default: {Settings.replay_steps}.")
+    ] = None
+    scratch: Annotated[Path | None, Parameter(help="The folder for temporary files.")] = None
+
+
+@Parameter(name="*", group=Group("Going further", sort_key=3))
+@dataclass(frozen=True)
+class CheckFlags:
+    fix: Annotated[bool | None, Parameter(negative="--no-fix", help="Apply the remedies, and report what remains.")] = (
+        None
+    )
+    diff: Annotated[
+        bool | None,
+        Parameter(negative="--no-diff", help="Print a patch on standard output, and the report on standard error."),
+    ] = None
+    precision: Annotated[
+        Precision | None, Parameter(help="Emulate this arithmetic, and say how far the step moves.")
+    ] = None
+    resume_at: Annotated[
+        int | None, Parameter(help="Stop the candidate at this step's checkpoint, and check how it resumes.")
+    ] = None
+    repro: Annotated[
+        Path | None, Parameter(help="Write a small standalone script that shows a mismatch to this file.")
+    ] = None
+    keep: Annotated[Path | None, Parameter(help="Keep both sides' records in this folder.")] = None
+
+
+def settings_from(*groups: VerdictFlags | RunFlags | CheckFlags) -> Settings:
+    flags: dict[str, Any] = {name: value for group in groups for name, value in asdict(group).items()}
+    if flags.get("accept") is not None:
+        flags["accept"] = [code for listed in flags["accept"] for code in listed.replace(",", " ").split()]
+    return load_settings(Path.cwd(), **flags)

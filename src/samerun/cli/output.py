@@ -1,0 +1,104 @@
+"""Where a result goes: the screen, the files that were asked for, and the exit code."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, TextIO
+
+from cyclopts import Group, Parameter
+
+from samerun.cli.streams import write
+from samerun.errors import SamerunError
+from samerun.findings import Result
+from samerun.settings import Settings
+
+Format = Literal["terminal", "markdown", "github"]
+
+_GROUP = Group("Output", sort_key=4)
+
+
+@Parameter(name="*", group=_GROUP)
+@dataclass(frozen=True)
+class Files:
+    json: Annotated[Path | None, Parameter(help="Write the result to this file as JSON.")] = None
+    html: Annotated[Path | None, Parameter(help="Write the result to this file as one page, with pictures.")] = None
+
+    def require_writable(self) -> None:
+        """Call this before the run, so that a long run is not lost to a mistyped path."""
+        for flag, path in (("--json", self.json), ("--html", self.html)):
+            if path is None:
+                continue
+            if path.suffix == ".py":
+                raise SamerunError(f"{flag} takes the name of a file to write, and {path} looks like your script.")
+            require_writable(flag, path)
+        if self.json and self.html and self.json.resolve() == self.html.resolve():
+            raise SamerunError(f"--json and --html both name {self.json}. Give each its own file.")
+
+    def write(self, as_json: Callable[[], str], as_html: Callable[[], str]) -> None:
+        for path, render in ((self.json, as_json), (self.html, as_html)):
+            if path is not None:
+                text = render()
+                try:
+                    path.write_text(text, encoding="utf-8", errors="backslashreplace")
+                except OSError as error:
+                    raise SamerunError(f"cannot write {path}: {error.strerror}.") from None
+
+
+@Parameter(name="*", group=_GROUP)
+@dataclass(frozen=True)
+class Output(Files):
+    format: Annotated[
+        Format, Parameter(help="How to print the report: markdown is for an issue, github for annotations in CI.")
+    ] = "terminal"
+
+    def deliver(self, result: Result, settings: Settings) -> int:
+        """Print the report, write the files, and return the exit code."""
+        try:
+            show(result, sys.stderr if settings.diff else sys.stdout, self.format)
+            if settings.diff and result.patch:
+                # As bytes: `git apply` needs the file's own line endings and encoding.
+                write(sys.stdout, result.patch.encode(errors="surrogateescape"))
+        finally:
+            self.write(lambda: _json(result), lambda: _html(result))
+        return int(result.verdict == "different" or (result.verdict == "unproven" and settings.require_proof))
+
+
+def show(result: Result, stream: TextIO, format: Format = "terminal") -> None:
+    from samerun.report.github import to_github
+    from samerun.report.markdown import to_markdown
+    from samerun.report.terminal import to_terminal
+
+    if format == "terminal":
+        write(stream, to_terminal(result, stream))
+    else:
+        write(stream, to_markdown(result) if format == "markdown" else to_github(result))
+
+
+def require_writable(flag: str, path: Path) -> None:
+    """Fail unless `path` can be written. What it holds now is left as it is."""
+    try:
+        if path.exists() and not path.is_file() and not path.is_dir():
+            # Opening and closing a pipe would end its reader.
+            return
+        existed = os.path.lexists(path)
+        path.open("a").close()
+        if not existed:
+            path.unlink()
+    except FileNotFoundError:
+        raise SamerunError(f"{flag}: cannot write {path}: there is no folder {path.parent}.") from None
+    except OSError as error:
+        raise SamerunError(f"{flag}: cannot write {path}: {error.strerror}.") from None
+
+
+def _json(result: Result) -> str:
+    from samerun.report.json import to_json
+
+    return to_json(result)
+
+
+def _html(result: Result) -> str:
+    from samerun.report.html.result import to_html
+
+    return to_html(result)

@@ -1,0 +1,24 @@
+"""`samerun rule`."""
+
+import shutil
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from samerun.cli.streams import write
+from samerun.settings import require_known_code
+
+
+def rule(code: Annotated[str | None, Parameter(help="A finding's code. Without one, list all.")] = None, /) -> int:
+    """Say what a finding means, and how to fix it."""
+    from samerun.report.explanations import explained, listed
+    from samerun.rules import explanations
+
+    width = shutil.get_terminal_size().columns
+    if code is None:
+        write(sys.stdout, listed(explanations(), width))
+    else:
+        require_known_code(code)
+        write(sys.stdout, explained(code, explanations()[code], width))
+    return 0

@@ -1,0 +1,76 @@
+"""The arguments that say what to run as the reference and as the candidate."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Group, Parameter
+
+from samerun.errors import SamerunError
+
+if TYPE_CHECKING:
+    from samerun.launch import Command
+
+# The script or command, with its own arguments: annotate a command's `*words` with this.
+Words = Annotated[str, Parameter(show=False)]
+
+
+@Parameter(name="*", group=Group("What to run", sort_key=0))
+@dataclass(frozen=True)
+class Sides:
+    n: Annotated[
+        int | None,
+        Parameter(
+            name="-n",
+            help="Run the script on this many processes, against 1. "
+            "In its arguments, {n} is the number of processes and {32/n} is 32 divided by it.",
+        ),
+    ] = None
+    reference_n: Annotated[int | None, Parameter(help="Run the reference on this many processes, not 1.")] = None
+    reference: Annotated[str | None, Parameter(help="The command that you trust, in quotes. No shell runs it.")] = None
+    candidate: Annotated[str | None, Parameter(help="The command under test, in quotes.")] = None
+
+    def commands(self, words: Sequence[str]) -> tuple["Command", "Command"]:
+        """The reference and the candidate, from whichever of the two forms was given."""
+        self.validate(words)
+        from samerun.launch import parse_command, script_command
+
+        if self.reference is not None and self.candidate is not None:
+            return parse_command(self.reference), parse_command(self.candidate)
+        assert self.n is not None
+        return script_command(list(words), self.reference_n or 1), script_command(list(words), self.n)
+
+    def validate(self, words: Sequence[str]) -> None:
+        for flag, processes in (("-n", self.n), ("--reference-n", self.reference_n)):
+            if processes is not None and processes < 1:
+                raise SamerunError(f"{flag} is a number of processes, 1 or more, not {processes}.")
+        if self.reference is None and self.candidate is None:
+            if not words:
+                raise SamerunError("nothing to run. Give `-n N SCRIPT`, or `--reference CMD --candidate CMD`.")
+            if self.n is None:
+                raise SamerunError(
+                    f"on how many processes? Put `-n N` before {words[0]!r}: all that follows the script is its own."
+                )
+        elif words:
+            raise SamerunError(
+                f"{words[0]!r} is left over. Put each command in quotes, as in "
+                '`--reference "python train.py"`, or use `-n N SCRIPT` without --reference and --candidate.'
+            )
+        elif self.reference is None or self.candidate is None:
+            missing = "--reference" if self.reference is None else "--candidate"
+            raise SamerunError(f"{missing} is missing: --reference and --candidate go together.")
+        elif self.n is not None or self.reference_n is not None:
+            raise SamerunError(
+                "-n and --reference-n start a script, so they do not go with --reference and --candidate. "
+                "Put the launcher in the command, as in `torchrun --nproc-per-node 4 train.py`."
+            )
+
+
+def given_command(words: Sequence[str], example: str) -> "Command":
+    """The command after `--`. The user's shell has split it already, and its braces are its own."""
+    if not words:
+        raise SamerunError(f"nothing to run. Give the command after `--`, as in `{example}`.")
+    from samerun.launch import parse_command
+
+    return parse_command(shlex.join(words))

@@ -1,0 +1,62 @@
+"""A result as JSON, format 1. Users' CI reads this: keys may be added, and never changed or removed."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from samerun.findings import Finding, Location, Result
+from samerun.report.source import relative
+
+FORMAT = 1
+
+
+def to_json(result: Result) -> str:
+    return dump(
+        {
+            "verdict": result.verdict,
+            "findings": [_finding(finding) for finding in result.findings],
+            "checks": [asdict(check) for check in result.checks],
+            "sides": {
+                "reference": asdict(result.reference) if result.reference else None,
+                "candidate": asdict(result.candidate),
+            },
+            "notices": result.notices,
+            "proof": result.proof,
+        }
+    )
+
+
+def dump(document: Mapping[str, Any]) -> str:
+    """`document` under the format number, as strict JSON: NaN and the infinities become null."""
+    return json.dumps(_plain({"format": FORMAT, **document}), indent=2, allow_nan=False) + "\n"
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "code": finding.code,
+        "severity": finding.severity,
+        "message": finding.message,
+        "location": _location(finding.location) if finding.location else None,
+        "evidence": finding.evidence,
+        "fix": finding.fix,
+        "label": finding.label,
+        "accepted": finding.accepted,
+        "related": [{"location": _location(other.location), "label": other.label} for other in finding.related],
+    }
+
+
+def _location(location: Location) -> dict[str, Any]:
+    return {**asdict(location), "file": relative(location.file)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    # numpy's scalars and arrays.
+    return _plain(value.tolist()) if hasattr(value, "tolist") else value

@@ -1,0 +1,93 @@
+"""A result as Markdown, for an issue or a job summary."""
+
+import re
+from collections.abc import Iterator
+
+from rich.cells import cell_len
+
+from samerun.findings import Finding, Result
+from samerun.report import wording
+from samerun.report.source import Place, places
+from samerun.report.text import code_spans, one_line, visible
+
+_SOURCE_WIDTH = 110
+_MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$]|(?<=\w):(?=\w+:|//)|(?<=www)\.")
+# GitHub turns these into notifications and links even when they are escaped, but not inside code.
+_MENTION = re.compile(r"((?<![\w/])@[\w/-]+|(?<!\w)#\d+)")
+
+
+def to_markdown(result: Result) -> str:
+    blocks = [f"## samerun: {result.verdict}", _sentence(wording.conclusion(result))]
+    blocks.append(
+        "\n".join(
+            f"- **{name}:** {_code(side.command)} ({_inline(wording.describe(side))})"
+            for name, side in wording.sides(result)
+        )
+    )
+    for finding in result.findings:
+        blocks += _finding(finding)
+    if coverage := wording.coverage(result):
+        blocks += ["### Checks", _items(coverage)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _finding(finding: Finding) -> Iterator[str]:
+    kind = "accepted" if finding.accepted else finding.severity
+    yield f"### {kind} {_code(finding.code)}: {_inline(finding.message)}"
+    for place in places(finding):
+        yield _code(place.address) + (f": {_inline(place.label)}" if place.label else "")
+        if place.excerpt:
+            yield _excerpt(place)
+    fix = [("fix", finding.fix)] if finding.fix else []
+    yield _items([*wording.sentences(finding), *fix, ("more", f"`samerun rule {finding.code}`")])
+
+
+def _excerpt(place: Place) -> str:
+    assert place.excerpt
+    excerpt = place.excerpt.fitted(_SOURCE_WIDTH)
+    marks = " " * cell_len(excerpt.before) + ("^" if place.primary else "-") * cell_len(excerpt.marked)
+    return _fenced(f"{excerpt.before}{excerpt.marked}{excerpt.after}\n{marks}")
+
+
+def _items(items: list[tuple[str, str]]) -> str:
+    lines = []
+    for key, text in items:
+        first, _, rest = text.strip().partition("\n")
+        lines.append(f"- **{_inline(key.strip())}:** {_inline(first)}")
+        # More lines are usually a traceback, whose indentation matters.
+        if rest:
+            lines += [f"  {line}" for line in _fenced(visible(rest)).split("\n")]
+    return "\n".join(lines)
+
+
+def _sentence(text: str) -> str:
+    return _inline(text[:1].upper() + text[1:]) + "."
+
+
+def _inline(text: str) -> str:
+    pieces: list[tuple[str, bool]] = []
+    for piece, is_code in code_spans(one_line(text)):
+        for index, part in enumerate([piece] if is_code else _MENTION.split(piece)):
+            as_code = is_code or index % 2 == 1
+            # Two code spans that touch would read as one longer run of backticks.
+            if pieces and pieces[-1][1] == as_code:
+                pieces[-1] = (pieces[-1][0] + part, as_code)
+            elif part:
+                pieces.append((part, as_code))
+    return "".join(_code(piece) if is_code else _MARKUP.sub(r"\\\g<0>", piece) for piece, is_code in pieces)
+
+
+def _code(text: str) -> str:
+    text = one_line(text) or " "
+    ticks = "`" * (_longest_run(text) + 1)
+    padding = " " if text.strip() and (text[0] in "` " or text[-1] in "` ") else ""
+    return f"{ticks}{padding}{text}{padding}{ticks}"
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, _longest_run(text) + 1)
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _longest_run(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
