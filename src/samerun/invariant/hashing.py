@@ -74,13 +74,18 @@ def as_requested(values: Tensor, axis: int) -> Tensor:
 
 def long_words(key: int, samples: Tensor, shape: Sequence[int]) -> Tensor:
     """64 bits for each position in `shape`, whose first axis is the samples."""
-    state = samples * (spread(0) | 1) + spread(key)
+    state = samples * _stride(0) + spread(key)
     for axis in range(1, len(shape)):
         state = state.unsqueeze(-1)
         if shape[axis] != 1:
             # Axes count from the end, so that (batch * time, width) and (batch, time, width) agree.
-            state = state + torch.arange(shape[axis], device=samples.device) * (spread(len(shape) - axis) | 1)
+            state = state + torch.arange(shape[axis], device=samples.device) * _stride(len(shape) - axis)
     return scramble(state)
+
+
+def _stride(axis: int) -> int:
+    # Spread twice, or a small key would equal one move along an axis.
+    return spread(spread(axis)) | 1
 
 
 def words(key: int, samples: Tensor, shape: Sequence[int]) -> Tensor:
