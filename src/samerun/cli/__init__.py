@@ -32,9 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             signal.signal(number, _terminate)
         from samerun.cli.app import dispatch
 
-        code = dispatch(sys.argv[1:] if arguments is None else arguments)
-        # `record` and `run` exit as the command did, which a signal may have ended.
-        return code if code >= 0 else _SIGNAL_BASE - code
+        return dispatch(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt as interrupt:
         _complain("interrupted")
         return _SIGNAL_BASE + (interrupt.number if isinstance(interrupt, _Terminated) else signal.SIGINT)

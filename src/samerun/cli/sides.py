@@ -1,5 +1,6 @@
 """The arguments that say what to run as the reference and as the candidate."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,17 +32,21 @@ class Sides:
     reference: Annotated[str | None, Parameter(help="The command that you trust, in quotes. No shell runs it.")] = None
     candidate: Annotated[str | None, Parameter(help="The command under test, in quotes.")] = None
 
-    def commands(self, words: Sequence[str]) -> tuple["Command", "Command"]:
+    def commands(self, words: Sequence[str], seed: int | None = None) -> tuple["Command", "Command"]:
         """The reference and the candidate, from whichever of the two forms was given."""
-        self.validate(words)
+        self._validate(words)
         from samerun.launch import parse_command, script_command
 
         if self.reference is not None and self.candidate is not None:
-            return parse_command(self.reference), parse_command(self.candidate)
+            reference_n = self.reference_n or (1 if self.n else None)
+            return (
+                parse_command(self.reference, n=reference_n, seed=seed),
+                parse_command(self.candidate, n=self.n, seed=seed),
+            )
         assert self.n is not None
-        return script_command(list(words), self.reference_n or 1), script_command(list(words), self.n)
+        return script_command(words, self.reference_n or 1, seed=seed), script_command(words, self.n, seed=seed)
 
-    def validate(self, words: Sequence[str]) -> None:
+    def _validate(self, words: Sequence[str]) -> None:
         for flag, processes in (("-n", self.n), ("--reference-n", self.reference_n)):
             if processes is not None and processes < 1:
                 raise SamerunError(f"{flag} is a number of processes, 1 or more, not {processes}.")
@@ -60,17 +65,27 @@ class Sides:
         elif self.reference is None or self.candidate is None:
             missing = "--reference" if self.reference is None else "--candidate"
             raise SamerunError(f"{missing} is missing: --reference and --candidate go together.")
-        elif self.n is not None or self.reference_n is not None:
-            raise SamerunError(
-                "-n and --reference-n start a script, so they do not go with --reference and --candidate. "
-                "Put the launcher in the command, as in `torchrun --nproc-per-node 4 train.py`."
-            )
+        elif self.reference_n and "{n}" not in self.reference:
+            raise _starts_nothing("--reference-n", "--reference")
+        elif self.n and "{n}" not in self.candidate:
+            raise _starts_nothing("-n", "--candidate")
 
 
 def given_command(words: Sequence[str], example: str) -> "Command":
     """The command after `--`. The user's shell has split it already, and its braces are its own."""
     if not words:
         raise SamerunError(f"nothing to run. Give the command after `--`, as in `{example}`.")
-    from samerun.launch import parse_command
+    from samerun.launch import expand, parse_command
 
-    return parse_command(shlex.join(words))
+    def escaped(braces: re.Match[str]) -> str:
+        doubled = "{" + braces[0] + "}"
+        return doubled if expand(doubled) == braces[0] else braces[0]
+
+    return parse_command(re.sub(r"(?<!\$)\{[^{}]*\}", escaped, shlex.join(words)))
+
+
+def _starts_nothing(flag: str, side: str) -> SamerunError:
+    return SamerunError(
+        f"with {side}, {flag} starts no processes: it only gives {{n}} its value. Drop it, or put a launcher in the "
+        'command, as in "torchrun --nproc-per-node {n} train.py".'
+    )

@@ -13,7 +13,7 @@ from samerun.report.text import code_spans, one_line, visible
 _SOURCE_WIDTH = 110
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$]|(?<=\w):(?=\w+:|//)|(?<=www)\.")
 # GitHub turns these into notifications and links even when they are escaped, but not inside code.
-_MENTION = re.compile(r"((?<![\w/])@[\w/-]+|(?<!\w)#\d+)")
+_MENTION = re.compile(r"((?<!\w)(?:@\w|#\d)[\w/@#-]*)")
 
 
 def to_markdown(result: Result) -> str:

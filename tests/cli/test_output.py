@@ -1,0 +1,77 @@
+import io
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from report.results import different, same, unproven
+
+from samerun.cli.output import Output
+from samerun.cli.progress import ProgressDisplay
+from samerun.errors import SamerunError
+from samerun.settings import Settings
+
+
+def test_exit_codes():
+    results = (same(), unproven(), different("train.py"))
+    assert [Output().deliver(result, Settings()) for result in results] == [0, 0, 1]
+    assert [Output().deliver(result, Settings(require_proof=True)) for result in results] == [0, 1, 1]
+
+
+def test_files_are_kept_until_there_is_a_result(project, capsys):
+    output = Output(project / "out.json", project / "out.html", "markdown")
+    output.json.write_text("earlier")
+    output.require_writable()
+    assert (output.json.read_text(), output.html.exists()) == ("earlier", False)
+    output.deliver(same(), Settings())
+    assert json.loads(output.json.read_text())["verdict"] == "same"
+    assert "<title>samerun: same</title>" in output.html.read_text()
+    assert capsys.readouterr().out.startswith("## samerun: same\n")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_does_not_lose_the_report(capsys):
+    with pytest.raises(SamerunError, match="cannot write /dev/full"):
+        Output(json=Path("/dev/full")).deliver(same(), Settings())
+    assert "same: the replay proved" in capsys.readouterr().out
+
+
+def test_with_diff_only_the_patch_is_on_standard_output(capsysbinary):
+    result = replace(different("train.py"), patch="-a\r\n+\udce9\r\n")
+    assert Output().deliver(result, Settings(diff=True)) == 1
+    output, error = capsysbinary.readouterr()
+    assert output == b"-a\r\n+\xe9\r\n"
+    assert b"error[shared-noise]" in error
+
+
+def test_progress_in_a_pipe_is_a_line_per_stage_and_a_sign_of_life():
+    stream, now = io.StringIO(), 0
+    with ProgressDisplay(stream, clock=lambda: now) as progress:
+        for now in range(40):
+            progress(f"reference: {now * 100:,} samples", now / 40)
+            progress(f"candidate: {now * 100:,} samples", None)
+    assert stream.getvalue().splitlines() == [
+        "samerun: reference: 0 samples",
+        "samerun: candidate: 0 samples",
+        "samerun: reference: 3,000 samples (75%)",
+    ]
+
+
+def test_progress_on_a_terminal_is_erased(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    stream = Terminal()
+    with ProgressDisplay(stream) as progress:
+        progress("[red]first", 0.5)
+        progress.clear()
+        progress("second\x07", None)
+    shown = stream.getvalue()
+    assert "[red]first" in shown
+    assert "second\\x07" in shown
+    assert re.search(r"\x1b\[\?25h.*\x1b\[2K$", shown)

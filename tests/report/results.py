@@ -1,0 +1,146 @@
+"""Results for the report tests. Their locations are in SCRIPT, which the `script` fixture writes."""
+
+import math
+import random
+from dataclasses import replace
+
+from samerun.findings import Check, Finding, Location, Related, Result, Side
+
+SCRIPT = """\
+import torch
+
+torch.manual_seed(0)
+schedule = get_linear_schedule_with_warmup(optimizer, num_warmup_steps=100, num_training_steps=len(loader) * epochs)
+for epoch in range(3):
+    for x, y in loader:
+        größe = "損失"; hidden = dropout(x)
+        loss = criterion(model(hidden), y).mean()
+"""
+
+REFERENCE = Side("python train.py --batch-size 32", 1, 345, 11_004, "cpu", "finished")
+CANDIDATE = Side("python train.py --batch-size 8", 4, 345, 11_040, "cpu", "stopped")
+
+
+def at(file, text):
+    """The location of `text` in SCRIPT, in bytes as the interpreter counts columns."""
+    number, line = next((number, line) for number, line in enumerate(SCRIPT.split("\n"), 1) if text in line)
+    start = line.encode().index(text.encode())
+    return Location(str(file), number, start, start + len(text.encode()))
+
+
+def different(file):
+    findings = (
+        Finding(
+            "shared-noise",
+            "all 4 ranks draw the same dropout masks for different samples",
+            "give each rank its own noise, or run it with `samerun run --fix`",
+            at(file, "dropout(x)"),
+            label="the same mask on every rank",
+            evidence={"reference": "32 masks in a step", "candidate": "8 masks in a step, each used 4 times"},
+            related=(Related(at(file, "torch.manual_seed(0)"), "every rank sets this seed"),),
+        ),
+        Finding(
+            "warmup-share",
+            "warm-up covers 29% of the run here and 7% on the reference, so the learning rate peaks much later",
+            "warm-up is 100 of 345 steps here and 100 of 1,377 on the reference; use `num_warmup_steps=25`",
+            at(file, "num_warmup_steps=100"),
+            severity="warning",
+            label="counts steps, and a step now holds four times as many samples",
+        ),
+        Finding(
+            "repeated-order",
+            "every epoch visits the samples in the same order",
+            "call `sampler.set_epoch(epoch)` before this loop",
+            Location(str(file), 6),
+            severity="note",
+            accepted=True,
+            evidence={"orders seen": "1 in 3 epochs", "epochs": 3},
+        ),
+        Finding(
+            "uneven-steps",
+            "rank 3 waits for ever",
+            "give every rank as many batches",
+            Location("/cluster/project/loop.py", 120, 4, 9),
+            label="waits here",
+            evidence={"rank 3": 'Traceback:\n  File "loop.py", line 120\n    loss.backward()'},
+        ),
+    )
+    checks = (
+        *(Check(finding.code, "failed") for finding in findings),
+        *(Check(name, "passed") for name in ("unsynced-init", "duplicate-samples", "missing-samples")),
+        Check("partial-evaluation", "skipped", "the script never evaluated"),
+        Check("split-mismatch", "skipped", "the script never evaluated"),
+        Check("schedule-pace", "skipped", "the run was too short", blocks_proof=True),
+        Check("replay", "passed", "3 steps over 6 parameters; largest error 2e-07 against a tolerance of 4e-05"),
+    )
+    return Result(
+        findings, checks, REFERENCE, CANDIDATE, ("The script asks for cuda, so a stand-in ran it on the CPU.",)
+    )
+
+
+def same():
+    checks = (Check("shared-noise", "passed"), Check("replay", "passed", "3 steps over 6 parameters"))
+    return Result((), checks, REFERENCE, CANDIDATE, proof={"steps": 3})
+
+
+def unproven():
+    checks = (
+        Check("repeated-order", "skipped", "needs two epochs", blocks_proof=True),
+        Check("replay", "skipped", "a record holds no weights"),
+    )
+    return Result((), checks, None, replace(CANDIDATE, ending="cut off"))
+
+
+def saying(text, file):
+    """A result with `text` in every place that a user's text can reach."""
+    location = Location(str(file), 1)
+    evidence = {
+        text: text,
+        "layers": [{"name": text, "error": 1e-2, "floor": 1e-7, "tolerance": 1e-5}],
+        "curves": [{"title": text, "x": text, "series": {text: [[0, 1], [1, 2]]}}],
+    }
+    finding = Finding("step-mismatch", text, text, location, "error", text, evidence, (Related(location, text),))
+    side = replace(CANDIDATE, command=text, device=text)
+    return Result(
+        (finding,), (Check("shared-noise", "skipped", text), Check("replay", "failed", text)), side, side, (text,)
+    )
+
+
+def pictures(ranks=4, seed=0):
+    """Evidence of each kind that the page draws."""
+    generator = random.Random(seed)
+    mask = [float(generator.random() < 0.5) for _ in range(64)]
+    order = generator.sample(range(48), 48)
+    ids = [generator.randrange(256 * ranks) for _ in range(256 * ranks)]
+    errors = [2e-7, 4e-7, 3e-2, 8e-2, 0.0, 1e-7]
+    return {
+        "draws": {"ranks": list(range(ranks)), "rows": [mask] * ranks},
+        "samples_by_rank": {
+            "ranks": list(range(ranks)),
+            "rows": [ids[rank::ranks] for rank in range(ranks)],
+            "total": 256 * ranks,
+        },
+        "orders": {"reference": [generator.sample(order, 48) for _ in range(3)], "candidate": [order] * 3},
+        "curves": [
+            {
+                "title": "learning rate",
+                "x": "samples",
+                "series": {
+                    name: [[x, 2e-5 * min(x / peak, (11_000 - x) / (11_000 - peak))] for x in range(0, 11_000, 32)]
+                    for name, peak in (("reference", 800), ("candidate", 3200))
+                },
+            },
+            {
+                "title": "gradient norm",
+                "x": "samples",
+                "series": {
+                    name: [[x, scale * math.exp(-x / 9000) + generator.random() / 4] for x in range(0, 11_000, 32)]
+                    for name, scale in (("reference", 1), ("candidate", 4))
+                },
+            },
+        ],
+        "layers": [
+            {"name": f"encoder.layer.{index}.attention.weight", "error": error, "floor": 3e-7, "tolerance": 1e-5}
+            for index, error in enumerate(errors)
+        ],
+    }
