@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from samerun.cli import main
-from samerun.cli.app import COMMANDS, build_app, delimited
+from samerun.cli import app, main
 from samerun.cli.flags import settings_from
 from samerun.cli.sides import given_command
 from samerun.settings import Settings
@@ -17,10 +16,8 @@ THEIRS = [
 
 
 def parse(arguments):
-    app = build_app()
-    _, bound, _ = app.parse_args(delimited(app, arguments), exit_on_error=False)
-    bound.apply_defaults()
-    return bound.arguments
+    call = app.parse(arguments)
+    return {"words": call.args, **call.keywords}
 
 
 def commands(line, **options):
@@ -124,7 +121,7 @@ def test_a_mistake_gets_one_message_and_changes_nothing(project, capsys, line, m
     assert {file: file.read_bytes() for file in project.iterdir()} == before
 
 
-@pytest.mark.parametrize("name", [command.__name__ for command in COMMANDS])
+@pytest.mark.parametrize("name", [command.__name__ for command in app.COMMANDS])
 def test_every_command_has_help(capsys, name):
     assert main([name, "--help"]) == 0
     assert f"samerun {name}" in capsys.readouterr().out

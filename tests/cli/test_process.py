@@ -30,11 +30,14 @@ def wait():
 def fail():
     raise KeyError("a bug")
 
+def leave():
+    sys.exit("a library gave up")
+
 def deliver(*, output: Output = Output()):
     sys.stdin.read()
     return output.deliver(saying("größe", "train.py"), Settings())
 
-app.COMMANDS += (wait, fail, deliver)
+app.COMMANDS += (wait, fail, leave, deliver)
 code = main()
 assert not {"torch", "matplotlib", "jinja2"} & set(sys.modules)
 sys.exit(code)
@@ -84,6 +87,12 @@ def test_a_bug_is_never_taken_for_a_finding():
     assert process.returncode == 2
     assert error.startswith("samerun: internal error")
     assert error.endswith("KeyError: 'a bug'\n")
+
+
+def test_nor_is_a_library_that_exits():
+    with start("leave") as process:
+        assert process.communicate() == ("", "samerun: error: a library gave up\n")
+    assert process.returncode == 2
 
 
 def test_a_reader_that_leaves_costs_neither_the_file_nor_the_exit_code(project):

@@ -39,6 +39,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SamerunError as error:
         _complain(f"error: {error}")
         return _COULD_NOT_RUN
+    except SystemExit as leaving:
+        # A library's own exit, such as rich's when the reader of --help leaves early.
+        if isinstance(leaving.code, str):
+            _complain(f"error: {leaving.code}")
+        return _COULD_NOT_RUN if leaving.code else 0
     except Exception:
         _complain(f"internal error. Please report it, with this traceback:\n{traceback.format_exc().rstrip()}")
         return _COULD_NOT_RUN

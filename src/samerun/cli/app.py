@@ -3,6 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import get_args
 
 from cyclopts import App, CycloptsError, Parameter
@@ -23,7 +24,12 @@ _HELP = ("-h", "--help")
 
 
 def dispatch(arguments: Sequence[str]) -> int:
-    app = build_app()
+    return parse(arguments)() or 0
+
+
+def parse(arguments: Sequence[str]) -> "partial[int | None]":
+    """The command to call, with its arguments."""
+    app = _build_app()
     name = arguments[0] if arguments and not arguments[0].startswith("-") else None
     names = [command.__name__ for command in COMMANDS]
     if name is not None and name not in names:
@@ -32,15 +38,18 @@ def dispatch(arguments: Sequence[str]) -> int:
         raise SamerunError(f"{name!r} is not a command. {advice}")
     if name is None and arguments and arguments[0] not in (*_HELP, "--version"):
         raise SamerunError(f"a command comes first, before {arguments[0]}. The commands are: {', '.join(names)}.")
+    ours, theirs = _split(app, list(arguments))
     try:
-        command, bound, _ = app.parse_args(delimited(app, arguments), print_error=False, exit_on_error=False)
+        command, bound, _ = app.parse_args(ours, print_error=False, exit_on_error=False)
     except CycloptsError as error:
         raise SamerunError(f"{str(error).rstrip()} See `samerun {name} --help`.") from None
-    code: int | None = command(*bound.args, **bound.kwargs)
-    return code or 0
+    if command not in COMMANDS:
+        return partial(command, *bound.args, **bound.kwargs)
+    bound.apply_defaults()
+    return partial(command, *bound.args, *theirs, **bound.kwargs)
 
 
-def build_app() -> App:
+def _build_app() -> App:
     app = App(
         name="samerun",
         help=samerun.__doc__,
@@ -54,12 +63,11 @@ def build_app() -> App:
     return app
 
 
-def delimited(app: App, arguments: Sequence[str]) -> list[str]:
-    """Put `--` before the script or command, so that its `--help` or `-n` is never taken for samerun's."""
-    words = list(arguments)
+def _split(app: App, words: list[str]) -> tuple[list[str], list[str]]:
+    """samerun's words, and the user's. The parser never sees theirs, so it cannot act on their `--help` or `-n`."""
     command = next((command for command in COMMANDS if words[:1] == [command.__name__]), None)
     if command is None or not _takes_words(command):
-        return words
+        return words, []
     with_value = {
         name
         for argument in app[words[0]].assemble_argument_collection()
@@ -67,12 +75,14 @@ def delimited(app: App, arguments: Sequence[str]) -> list[str]:
         for name in argument.names
     }
     position = 1
-    while position < len(words) and words[position] != "--":
+    while position < len(words):
         word = words[position]
+        if word == "--":
+            return words[:position], words[position + 1 :]
         if not word.startswith("-") or word.startswith("-m"):
-            return [*words[:position], "--", *words[position:]]
+            break
         position += 2 if word in with_value else 1
-    return words
+    return words[:position], words[position:]
 
 
 def _takes_words(command: Callable[..., int]) -> bool:
