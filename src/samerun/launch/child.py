@@ -18,10 +18,10 @@ from samerun.launch.request import Request
 
 
 def run(request: Request, preloaded: Preloaded) -> NoReturn:
+    _enter(request)
     target = python_target(request.argv)
     if target is None or not request.preload or not preloaded.suits(request.preload, request.env):
         _execute_cold(request)
-    _enter(request)
     folder = str(Path.cwd() if target.is_module else Path(target.name).resolve().parent)
     if shadows_loaded_module(folder):
         _execute_cold(request)
@@ -40,16 +40,21 @@ def run(request: Request, preloaded: Preloaded) -> NoReturn:
 
 
 def _enter(request: Request) -> None:
-    # A job may have redirected writes by the time a script turns out to need a cold start.
-    log = intercept.original(os.open)(request.log, os.O_WRONLY | os.O_APPEND | os.O_TRUNC)
+    log = os.open(request.log, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
     os.chdir(request.cwd)
 
 
+def _start_again_cold(request: Request) -> NoReturn:
+    if os.path.samestat(os.fstat(1), Path(request.log).stat()):
+        os.ftruncate(1, 0)
+    os.chdir(request.cwd)
+    _execute_cold(request)
+
+
 def _execute_cold(request: Request) -> NoReturn:
-    _enter(request)
     # Python ignores these, and that would outlast the exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -89,7 +94,7 @@ def _watch_imports(request: Request, preloaded: Preloaded) -> None:
             other = PathFinder.find_spec(library, [entry for entry in sys.path if entry not in path])
             replaced = other and other.origin and other.origin != sys.modules[library].__file__
             if os.getpid() == pid and (replaced or preloaded.depends_on_change(env, os.environ)):
-                _execute_cold(request)
+                _start_again_cold(request)
             awaited.difference_update({library, *FRAMEWORKS.get(library, ())})
             if library != "numpy":
                 awaited.difference_update({"numpy", "torch"})
