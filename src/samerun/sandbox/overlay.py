@@ -1,0 +1,151 @@
+"""The changes that a script can make to its view. None of them touches a protected file."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+
+from samerun.sandbox import real
+from samerun.sandbox.view import Place, View
+from samerun.sandbox.zones import Zones
+
+
+class Overlay(View):
+    def __init__(self, folder: Path, zones: Zones) -> None:
+        super().__init__(folder, zones)
+        self._staging = f"{folder}/staging"
+        real.make_folders(self._staging)
+
+    def substitute(self, path: str, copy: str) -> None:
+        """Show `copy` at `path`, unless another process of the run has done so, or has since changed the file."""
+        place = self.locate(Path(path).resolve())
+        self.libraries = tuple(folder for folder in self.libraries if not place.path.startswith(folder))
+        if place.lower_mode and not place.upper_mode:
+            self._publish(str(Path(copy).resolve()), place)
+
+    def to_create(self, place: Place) -> str:
+        """The real path at which to make something new."""
+        if place.mode:
+            raise real.error(errno.EEXIST, place.path)
+        return self._entry(place)
+
+    def to_change(self, place: Place, keep_contents: bool = True) -> str:
+        """The real path to write, or to create if there is nothing yet."""
+        if not place.mode:
+            return self._entry(place)
+        if place.unprotected:
+            return place.path
+        if not place.upper_mode:
+            if place.is_folder:
+                real.make_folders(self.upper + place.path)
+            elif S_ISREG(place.mode) or S_ISLNK(place.mode):
+                self._publish(place.path, place, keep_contents)
+            else:
+                return place.path  # A pipe or a device stores nothing.
+        return self.upper + place.path
+
+    def to_write(self, place: Place, keep_contents: bool) -> str:
+        if place.is_folder:
+            raise real.error(errno.EISDIR, place.path)
+        if place.lower_mode and not place.upper_mode and not real.access(place.path, os.W_OK):
+            raise real.error(errno.EACCES, place.path)
+        return self.to_change(place, keep_contents)
+
+    def remove(self, place: Place) -> None:
+        """Remove a file or an empty folder."""
+        if not place.mode:
+            raise real.error(errno.ENOENT, place.path)
+        if place.is_folder and self.names(place):
+            raise real.error(errno.ENOTEMPTY, place.path)
+        remove = real.rmdir if place.is_folder else real.unlink
+        if place.lower_mode and place.unprotected:
+            remove(place.path)
+        else:
+            self.hide(place)
+        if place.upper_mode:
+            remove(self.upper + place.path)
+
+    def rename(self, source: Place, target: Place) -> None:
+        if not source.mode:
+            raise real.error(errno.ENOENT, source.path)
+        if source.path == target.path:
+            return
+        if target.path.startswith(f"{source.path}/"):
+            raise real.error(errno.EINVAL, source.path)
+        if target.mode and target.is_folder != source.is_folder:
+            raise real.error(errno.EISDIR if target.is_folder else errno.ENOTDIR, source.path)
+        if target.is_folder and self.names(target):
+            raise real.error(errno.ENOTEMPTY, source.path)
+        destination = self._entry(target)
+        if not self._move(source, destination):
+            # Beside its destination, where that is on another disk than the overlay.
+            staged = self._new_name(destination.rpartition("/")[0] if target.unprotected else self._staging)
+            self._copy_tree(source, staged)
+            real.rename(staged, destination)
+            self._remove_tree(source)
+
+    def hide(self, place: Place) -> None:
+        if place.lower_mode:
+            folder, _, name = place.path.rpartition("/")
+            real.make_folders(self.upper + folder)
+            real.make_folders(self.whiteouts(folder))
+            real.create(f"{self.whiteouts(folder)}/{name}")
+
+    def _entry(self, place: Place) -> str:
+        folder = place.path.rpartition("/")[0] or "/"
+        if place.unprotected:
+            # The script may have made the folders above a cache, which then exist only in the overlay.
+            if not real.mode_of(folder):
+                real.make_folders(folder)
+            return place.path
+        # Libraries choose where to write by trying.
+        if not real.access(folder, os.W_OK) and self.locate(folder).lower_mode:
+            raise real.error(errno.EACCES, place.path)
+        real.make_folders(self.upper + folder)
+        return self.upper + place.path
+
+    def _publish(self, source: str, place: Place, contents: bool = True) -> None:
+        """Ranks race to copy one file. The first whole copy wins, so that they all write to the same one."""
+        staged = self._new_name(self._staging)
+        real.make_folders(self.upper + place.path.rpartition("/")[0])
+        real.copy_file(source, staged, contents)
+        with contextlib.suppress(FileExistsError):
+            real.link(staged, self.upper + place.path, follow_symlinks=False)
+        real.unlink(staged)
+
+    def _move(self, source: Place, destination: str) -> bool:
+        """False if it takes a copy."""
+        if not source.unprotected and (not source.upper_mode or S_ISDIR(source.lower_mode)):
+            return False
+        try:
+            real.rename(self.source(source), destination)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            return False
+        if not source.unprotected:
+            self.hide(source)
+        return True
+
+    def _copy_tree(self, place: Place, target: str) -> None:
+        if not place.is_folder:
+            real.copy_file(self.source(place), target)
+            return
+        real.mkdir(target)
+        for name in self.names(place):
+            self._copy_tree(self.child(place, name), f"{target}/{name}")
+
+    def _remove_tree(self, place: Place) -> None:
+        if not place.unprotected:
+            self.hide(place)
+            place = place._replace(lower_mode=0)
+        if place.is_folder:
+            for name in self.names(place):
+                self._remove_tree(self.child(place, name)._replace(direct=place.unprotected))
+        if place.mode:
+            self.remove(place)
+
+    @staticmethod
+    def _new_name(folder: str) -> str:
+        return f"{folder}/.{os.urandom(8).hex()}"
