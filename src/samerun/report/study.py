@@ -1,0 +1,107 @@
+"""A study as text, Markdown and JSON."""
+
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from samerun.report import study_wording as wording
+from samerun.report.json import dump
+from samerun.report.markdown import _code, _inline, _items, _sentence
+from samerun.report.terminal import labelled
+from samerun.report.text import one_line, readable_width
+from samerun.trials.curves import Curve, Curves
+from samerun.trials.judge import SIDES
+from samerun.trials.outcome import Outcome
+from samerun.trials.study import Study
+
+_STYLES = {"different": "bold red", "undecided": "bold yellow", "equivalent": "bold green", "failed": "red"}
+
+
+def to_terminal(study: Study, stream: TextIO) -> str:
+    console = Console(file=stream)
+    report = Text("\n").join(_lines(study, readable_width(console.width)))
+    if console.no_color:
+        return report.plain + "\n"
+    with console.capture() as styled:
+        console.print(report, soft_wrap=True)
+    return styled.get()
+
+
+def to_markdown(study: Study) -> str:
+    heading, *rows = ("| " + " | ".join(map(_inline, row)) + " |" for row in wording.table(study))
+    blocks = [
+        f"## samerun: {study.judgement.verdict}",
+        _sentence(wording.conclusion(study)),
+        "\n".join(f"- **{side}:** {_code(label)}" for side, label in zip(SIDES, study.labels, strict=True)),
+        "\n".join([heading, "| --- | ---: | ---: | ---: |", *rows]),
+        _items(wording.facts(study)),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def to_json(study: Study, curves: Curves | None = None) -> str:
+    return dump(document(study, curves))
+
+
+def document(study: Study, curves: Curves | None = None) -> dict[str, Any]:
+    """Users' CI reads this: keys may be added, and never changed or removed."""
+    result = study.judgement
+    sides = {}
+    for index, side in enumerate(SIDES):
+        runs = [pair[index] for pair in study.pairs]
+        drawn: list[Curve] = curves.sides[index] if curves else [[] for _ in runs]
+        sides[side] = {
+            "setup": study.labels[index],
+            "failed": wording.failures(study)[index],
+            "runs": [_run(run, curve) for run, curve in zip(runs, drawn, strict=True)],
+        }
+    return {
+        "verdict": result.verdict,
+        "gap": result.gap,
+        "interval": result.interval,
+        "runs": result.runs,
+        "reason": result.reason,
+        "message": wording.conclusion(study),
+        "metric": study.metric,
+        "margin": result.margin,
+        "compared": result.compared,
+        "runs_needed": result.runs_needed,
+        "missable_collapse_rate": result.missable_rate,
+        "unseeded": result.unseeded,
+        "notes": study.notes,
+        "curve_axis": curves.axis if curves else None,
+        "sides": sides,
+    }
+
+
+def _run(run: Outcome, curve: Curve) -> dict[str, Any]:
+    return {
+        "seed": run.seed,
+        "status": run.status,
+        "value": run.value,
+        "detail": run.detail,
+        "seconds": run.seconds,
+        "reused": run.stored,
+        "folder": run.folder and str(run.folder),
+        "curve": curve,
+    }
+
+
+def _lines(study: Study, width: int) -> Iterator[Text]:
+    for side, label in zip(SIDES, study.labels, strict=True):
+        yield from labelled(Text(f"{side}: ", "bold"), label, width)
+    yield Text()
+    rows = [list(map(one_line, row)) for row in wording.table(study)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for index, row in enumerate(rows):
+        cells = (" " * (room - cell_len(cell)) + cell for cell, room in zip(row, widths, strict=True))
+        yield Text("  ".join(cells).rstrip(), "bold" if index == 0 or row[0] == "mean" else "")
+    yield Text()
+    for topic, text in wording.facts(study):
+        yield from labelled(Text(f"{topic}:".ljust(9), _STYLES.get(topic, "bold")), text, width)
+    yield Text()
+    verdict = study.judgement.verdict
+    yield from labelled(Text(f"{verdict}: ", _STYLES[verdict]), wording.conclusion(study), width)

@@ -1,0 +1,166 @@
+"""Runs that were already made, from a table with the columns setup, seed and the metric."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from samerun.errors import SamerunError
+from samerun.trials.metrics.files import is_summary, json_documents, require_even_rows
+from samerun.trials.metrics.series import listed, matching, words
+from samerun.trials.outcome import Outcome, Pair, Status
+from samerun.trials.tables import Row, Table, number, read_table, read_text
+
+_REFERENCES = {"reference", "ref", "baseline", "base", "control", "before"}
+_CANDIDATES = {"candidate", "cand", "treatment", "after"}
+_NO_VALUE = {"", "na", "n a", "null", "none", "missing"}
+_CRASHED = {"crashed", "crash", "failed", "fail", "error", "oom", "timeout", "killed"}
+
+
+@dataclass(frozen=True)
+class Results:
+    metric: str
+    names: tuple[str, str]
+    pairs: list[Pair]
+    notes: list[str]
+
+
+def read_results(file: Path, metric: str | None, reference: str | None = None, candidate: str | None = None) -> Results:
+    """`reference` and `candidate` are names in the setup column. `metric` may be left out if there is only one."""
+    table = _table(file)
+    require_even_rows(table)
+    setup, seed = _column(table, "setup"), _column(table, "seed")
+    others = [name for index, name in enumerate(table.header) if words(name) and index not in (setup, seed)]
+    if metric is None and len(others) != 1:
+        raise SamerunError(f"{file}: say with --metric which column to judge. It has {listed(table.header)}.")
+    column = _column(table, metric or others[0])
+    notes, rows = [], []
+    for row in table.rows:
+        is_footnote = sum(map(bool, row.cells)) == 1 and not row.cell(column)
+        if is_footnote or is_summary([row.cell(seed)]) or (is_summary(row.cells) and not row.cell(seed)):
+            notes.append(f"Line {row.line} ({' '.join(filter(None, row.cells))}) is not a run, and was left out.")
+        else:
+            rows.append(row)
+    table = Table(file, table.delimiter, table.header, rows)
+    runs = _runs(table, setup, seed, column)
+    spelled = {_key(row.cell(setup)): row.cell(setup) for row in reversed(rows)}
+    first, second = _sides(file, {key: spelled[key] for key in runs}, reference, candidate, notes)
+    pairs = _pair(runs[first], runs[second], notes)
+    return Results(table.header[column], (spelled[first], spelled[second]), pairs, notes)
+
+
+def _table(file: Path) -> Table:
+    if file.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        records = [
+            r for document in json_documents(file) for r in (document if isinstance(document, list) else [document])
+        ]
+        if not records or not all(isinstance(record, dict) for record in records):
+            raise SamerunError(f"{file} must hold one object for each run, with the keys setup, seed and the metric.")
+        header = list(dict.fromkeys(key for record in records for key in record))
+        cells = [[record.get(key, "") for key in header] for record in records]
+        texts = [[cell.strip() if isinstance(cell, str) else json.dumps(cell) for cell in row] for row in cells]
+        return Table(file, ",", header, [Row(line, row) for line, row in enumerate(texts, 1)])
+    table = read_table(file, lambda cells: {("setup",), ("seed",)} <= set(map(words, cells)))
+    if table is None:
+        lines = read_text(file).strip().splitlines()
+        start = f"It starts with {lines[0][:80]!r}." if lines else "It is empty."
+        raise SamerunError(f"{file} has no header row with the columns setup and seed. {start}")
+    return table
+
+
+def _column(table: Table, wanted: str) -> int:
+    names = matching(wanted, table.header)
+    indices = [index for index, name in enumerate(table.header) if name in names]
+    if not indices:
+        raise SamerunError(f"{table.file} has no column `{wanted}`. It has {listed(table.header)}.")
+    if len(indices) > 1:
+        found = listed([table.header[index] for index in indices])
+        raise SamerunError(f"{table.file}: `{wanted}` could be any of the columns {found}. Name or keep just one.")
+    return indices[0]
+
+
+def _key(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def _runs(table: Table, setup: int, seed: int, column: int) -> dict[str, dict[int | str, Outcome]]:
+    runs: dict[str, dict[int | str, Outcome]] = {}
+    lines: dict[tuple[str, int | str], int] = {}
+    scales: dict[bool, Row] = {}
+    heading = table.header[column]
+    for row, value in zip(table.rows, table.numbers(column), strict=True):
+        where, text = f"{table.file}, line {row.line}", row.cell(column)
+        if not row.cell(setup) or not row.cell(seed):
+            raise SamerunError(f"{where}: the {'seed' if row.cell(setup) else 'setup'} is blank. Fill it in.")
+        name, label = _key(row.cell(setup)), _seed(row.cell(seed))
+        if (earlier := lines.setdefault((name, label), row.line)) != row.line:
+            raise SamerunError(
+                f"{where}: {row.cell(setup)!r} with seed {label} is also on line {earlier}. Keep one row for each run."
+            )
+        status = _status(value, text, where)
+        if status == "ok":
+            scales.setdefault("%" in text + heading, row)
+        if len(scales) == 2:
+            other = scales["%" not in text]
+            raise SamerunError(f"{where}: {text!r} and {other.cell(column)!r} on line {other.line} mix % with no %.")
+        value, detail = (value, "") if status == "ok" else (None, f"line {row.line} has {text!r}")
+        outcome = Outcome(label, status, value, detail, name=heading, percent="%" in text + heading)
+        runs.setdefault(name, {})[label] = outcome
+    return runs
+
+
+def _seed(text: str) -> int | str:
+    if text.isdecimal() and len(text) < 100:
+        return int(text)
+    value = next((value for mark in ".," if (value := number(text, mark)) is not None), None)
+    return int(value) if value is not None and value.is_integer() else _key(text)
+
+
+def _status(value: float | None, text: str, where: str) -> Status:
+    if value is not None:
+        return "ok" if math.isfinite(value) else "nan"
+    said = " ".join(words(text))
+    if said in _NO_VALUE | _CRASHED:
+        return "crashed" if said in _CRASHED else "no-metric"
+    raise SamerunError(f"{where}: {text!r} is not a number. For a run with no result, write `nan` or `crashed`.")
+
+
+def _sides(
+    file: Path, setups: dict[str, str], reference: str | None, candidate: str | None, notes: list[str]
+) -> tuple[str, str]:
+    has = f"Its setups are {listed(list(setups.values()))}." if setups else "It has no rows."
+    chosen = []
+    for given, usual, other in ((reference, _REFERENCES, candidate), (candidate, _CANDIDATES, reference)):
+        if given is not None and _key(given) not in setups:
+            raise SamerunError(f"{file} has no setup {given!r}. {has}")
+        # A third name may be a misspelling of one of the two, so it is never dropped on a guess.
+        known = [key for key in setups if key in usual and key != _key(other or "") and len(setups) == 2]
+        chosen.append(_key(given) if given is not None else known[0] if len(known) == 1 else None)
+    rest = [key for key in setups if key not in chosen]
+    if None in chosen and len(setups) != 2:
+        raise SamerunError(f"{file}: two setups are needed. {has} Name two with --reference and --candidate.")
+    first = chosen[0] or rest.pop(0)
+    second = chosen[1] or rest.pop(0)
+    if first == second:
+        raise SamerunError("--reference and --candidate name the same setup.")
+    if chosen == [None, None]:
+        notes.append(f"`{setups[first]}` comes first, so it is taken as the reference. --reference chooses.")
+    return first, second
+
+
+def _pair(reference: dict[int | str, Outcome], candidate: dict[int | str, Outcome], notes: list[str]) -> list[Pair]:
+    """Runs with no twin are paired in the order of their seeds, which cannot depend on how they scored."""
+
+    def order(seed: int | str) -> tuple[bool, int | str]:
+        return isinstance(seed, str), seed
+
+    pairs = [(reference[seed], candidate[seed]) for seed in sorted(reference.keys() & candidate.keys(), key=order)]
+    first = [reference[seed] for seed in sorted(reference.keys() - candidate.keys(), key=order)]
+    second = [candidate[seed] for seed in sorted(candidate.keys() - reference.keys(), key=order)]
+    if unmatched := list(zip(first, second, strict=False)):
+        notes.append(f"{len(unmatched)} of the pairs have different seeds on the two sides, which widens the interval.")
+    for side, left in (("reference", first[len(unmatched) :]), ("candidate", second[len(unmatched) :])):
+        if left:
+            seeds = ", ".join(str(run.seed) + ("" if run.status == "ok" else f" ({run.status})") for run in left)
+            notes.append(f"These seeds of the {side} have no run to be paired with, and were left out: {seeds}.")
+    return pairs + unmatched

@@ -1,0 +1,93 @@
+"""A whole study: paired runs until the answer is known."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from samerun.errors import SamerunError
+from samerun.trials.judge import Judgement, judge, require_valid_margin
+from samerun.trials.metrics.series import words
+from samerun.trials.outcome import Pair
+from samerun.trials.results import read_results
+from samerun.trials.runner import Runner, all_crashed
+from samerun.trials.setups import Setup, trial_seeds
+from samerun.trials.statistics import ENOUGH_SEEDS
+
+Progress = Callable[[str, float | None], None]
+
+DEFAULT_MAX_RUNS = 20
+
+
+@dataclass(frozen=True)
+class Study:
+    """`labels` are the two commands, or the two names in a table. `reseeded` lists the sides seeded from inside."""
+
+    metric: str
+    labels: tuple[str, str]
+    pairs: tuple[Pair, ...]
+    judgement: Judgement
+    notes: tuple[str, ...] = ()
+    reseeded: tuple[str, ...] = ()
+    from_table: bool = False
+
+
+def run_study(
+    reference: Setup,
+    candidate: Setup,
+    runner: Runner,
+    margin: float | None = None,
+    max_runs: int = DEFAULT_MAX_RUNS,
+    progress: Progress = lambda text, share: None,
+) -> Study:
+    """Stop at the first seed that decides. The verdict does not depend on how many runs went on at once."""
+    require_valid_margin(margin)
+    if max_runs < 2:
+        raise SamerunError(f"--max-runs counts seeds per side, and a spread needs 2 or more, not {max_runs}.")
+    setups = (reference, candidate)
+    pairs: list[Pair] = []
+    judgement = judge(pairs, margin)
+
+    def tick() -> None:
+        guess = len(pairs) + (judgement.runs_needed or max_runs) if len(pairs) >= ENOUGH_SEEDS else ENOUGH_SEEDS
+        expected = min(guess, max_runs)
+        text = f"seed {len(pairs) + 1} of at most {max_runs}"
+        if judgement.compared:
+            text += f", gap so far {judgement.gap:.3g}"
+        likely, longest = (runner.seconds_left(setups, seeds - len(pairs)) for seeds in (expected, max_runs))
+        if likely is not None and longest is not None:
+            text += (
+                f", {_clock(likely)} to {_clock(longest)} left" if expected < max_runs else f", {_clock(likely)} left"
+            )
+        progress(text, len(pairs) / expected)
+
+    with contextlib.closing(runner.rounds(setups, trial_seeds(max_runs), tick)) as rounds:
+        for first, second in rounds:
+            pairs.append((first, second))
+            judgement = judge(pairs, margin, last_look=len(pairs) == max_runs)
+            if judgement.is_final:
+                break
+    names = []
+    for setup, runs in zip(setups, zip(*pairs, strict=True), strict=True):
+        if all(run.status == "crashed" for run in runs):
+            raise all_crashed(setup.name, runs[-1])
+        names += [run.name for run in runs if run.name][:1]
+    notes = []
+    if len(set(map(words, names))) > 1:
+        notes.append(f"The reference's `{names[0]}` was compared with the candidate's `{names[1]}`.")
+    reseeded = tuple(setup.name for setup in setups if setup.is_reseeded)
+    return Study(names[0], (str(reference), str(candidate)), tuple(pairs), judgement, tuple(notes), reseeded)
+
+
+def study_of_table(
+    file: Path, metric: str | None, margin: float | None, reference: str | None = None, candidate: str | None = None
+) -> Study:
+    """Judge every run in a table, by the same method, so that rows may be added and the table judged again."""
+    results = read_results(file, metric, reference, candidate)
+    judgement = judge(results.pairs, margin)
+    return Study(results.metric, results.names, tuple(results.pairs), judgement, tuple(results.notes), from_table=True)
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
