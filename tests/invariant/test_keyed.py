@@ -76,6 +76,7 @@ def test_keys_are_stable_and_tell_their_parts_apart():
 def test_a_large_mask_made_in_blocks_has_the_same_bits(monkeypatch):
     whole = signs(1, IDS, (4, 33, 50))
     monkeypatch.setattr(hashing, "_BLOCK", 64)
+    monkeypatch.setattr(keyed, "_LARGE", 64)
     assert torch.equal(signs(1, IDS, (4, 33, 50)), whole)
 
 
@@ -118,10 +119,14 @@ def test_other_precisions_round_the_same_numbers(dtype):
     assert keyed.dropout(values, 0.1, 1, IDS).dtype == keyed.normal(1, IDS, (4,), dtype=dtype).dtype == dtype
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-def test_dropout_differentiates_twice_and_keeps_a_byte_per_element(inplace):
+@pytest.mark.parametrize(("inplace", "large"), [(False, 1), (False, 100), (True, 1)])
+def test_dropout_differentiates_twice_and_keeps_a_byte_per_element(inplace, large, monkeypatch):
+    monkeypatch.setattr(keyed, "_LARGE", large)
     x = torch.linspace(-1, 1, 20, dtype=torch.float64).view(4, 5).requires_grad_()
     assert torch.autograd.gradgradcheck(lambda x: keyed.dropout(x + 1, 0.3, 1, IDS, inplace=inplace) ** 3, x)
+    assert torch.autograd.gradcheck(
+        lambda x: keyed.dropout(x + 1, 0.3, 1, IDS, inplace=inplace), x, check_forward_ad=True, check_batched_grad=True
+    )
     kept, given = [], x + 1
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.nbytes), lambda _: None):
         assert (keyed.dropout(given, 0.3, 1, IDS, inplace=inplace) is given) == inplace

@@ -7,11 +7,12 @@ import json
 import threading
 from collections import deque
 from collections.abc import Collection
-from typing import Any
-
-from torch.distributed import Store
+from typing import TYPE_CHECKING, Any
 
 from samerun.guard.faults import FIXES
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 # Seconds that training waits for the store itself. A healthy one answers within milliseconds.
 PATIENCE = 1.0
@@ -20,7 +21,7 @@ PATIENCE = 1.0
 class Board:
     """Ranks form a ring, in which each reads the next one's summaries. Faults are for all to read."""
 
-    def __init__(self, store: Store, prefix: str, rank: int, size: int) -> None:
+    def __init__(self, store: "Store", prefix: str, rank: int, size: int) -> None:
         self._store, self._prefix, self.rank = store, prefix, rank
         self.peer = (rank + 1) % size
         self._outbox: deque[tuple[str, str]] = deque(maxlen=64)

@@ -81,7 +81,7 @@ class Observer:
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         # A script may switch the model inside the wrapper to evaluation, and not the wrapper.
         inner = module._modules.get("module") or module
-        if not (module.training and inner.training and torch.is_grad_enabled()) or torch.jit.is_tracing():
+        if not (module.training and inner.training and torch.is_grad_enabled()) or torch._C._get_tracing_state():
             return
         self.see((args, kwargs))
         if self._is_compiled and (parameter := next(module.parameters(), None)) is not None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from samerun.errors import SamerunError
 
 # Elements per thread that are hashed at a time on a CPU, so that the passes over them stay in its cache.
-_BLOCK = 1 << 16
+_BLOCK = 1 << 17
 
 
 def mix(*parts: int | str) -> int:

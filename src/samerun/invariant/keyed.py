@@ -7,6 +7,7 @@ nothing. All work is done on the result's device, and no generator is touched.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from samerun.invariant.hashing import mix
 __all__ = ["attention", "dropout", "integers", "mix", "normal", "uniform"]
 
 Device = torch.device | str | None
+
+_LARGE = 1 << 16
 
 
 def uniform(
@@ -86,6 +89,9 @@ def dropout(x: Tensor, p: float, key: int, samples: Tensor, *, axis: int = 0, in
         return x.mul_(0) if inplace else x * 0
     layout = hashing.by_sample(samples, x.shape, axis)
     mask = hashing.as_requested(opaque.keep_mask(key, samples.to(x.device), layout, p), axis)
+    if x.is_cpu and not inplace and not torch.compiler.is_compiling() and x.numel() >= _LARGE:
+        masked: Tensor = _Masked.apply(x, mask, 1 / (1 - p))  # type: ignore[no-untyped-call]
+        return masked
     return (x.mul_(mask) if inplace else x * mask).mul_(1 / (1 - p))
 
 
@@ -126,6 +132,30 @@ def attention(
         output = output.masked_fill(blind, 0)
     # Under autocast the product already has the type that PyTorch's would.
     return output.to(query.dtype) if output.dtype == precise else output
+
+
+class _Masked(torch.autograd.Function):
+    """`x * mask * scale` in one allocation. On a CPU the plain product first converts the mask in a second one."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+        return torch.empty_like(x).copy_(mask).mul_(x).mul_(scale)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: Tensor) -> None:
+        _, mask, ctx.scale = inputs
+        ctx.save_for_backward(mask)
+        ctx.save_for_forward(mask)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Masked.jvp(ctx, gradient), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
+        return _Masked.apply(tangent, *ctx.saved_tensors, ctx.scale)  # type: ignore[no-untyped-call]
 
 
 def _require_real(dtype: torch.dtype) -> None:

@@ -37,7 +37,7 @@ class Dropout(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `torch.load` may have moved the tensor.
-        super().__setstate__({**state, "_site": state["_site"].cpu()})
+        super().__setstate__({**state, "_site": state["_site"].cpu()})  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
         # A stack of layers is often made of copies of one.
