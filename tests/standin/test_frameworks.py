@@ -95,6 +95,18 @@ def test_trainer_with_gpu_flags():
 
 
 @isolated(JOB)
+def test_pretrained_model_loaded_onto_a_gpu():
+    import transformers
+
+    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 30, "bos_token_id": 0, "eos_token_id": 0}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained("model")
+    model = transformers.GPT2LMHeadModel.from_pretrained("model", device_map="cuda:1")
+    ids = torch.randint(30, (4, 8)).to(model.device)
+    losses = nn.DataParallel(model, [1, 0])(input_ids=ids, labels=ids, use_cache=False).loss
+    assert losses.shape == (2,) and losses.device == ids.device == torch.device("cuda:1")
+
+
+@isolated(JOB)
 def test_accelerator_made_before_the_first_request():
     import accelerate
 

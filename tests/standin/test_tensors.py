@@ -118,3 +118,14 @@ def test_compiled_model_runs_eagerly():
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(2).cuda()
     compiled = torch.compile(layer, backend=refuse, fullgraph=True)
     assert torch.equal(compiled(x), layer(x)) and compiled._orig_mod is layer
+
+
+@isolated()
+def test_missing_gpus_are_dealt_round_the_real_ones():
+    from samerun.standin import devices, switch
+
+    switch.present = 2
+    for there in ("cuda", "cuda:1", 0, -1, "cpu", torch.float16):
+        assert devices.translate(there, "") == there and not switch.on
+    dealt = [devices.translate(name, "") for name in ("cuda:2", 7, torch.device("cuda", 4))]
+    assert [str(device) for device in dealt] == ["cuda:0", "cuda:1", "cuda:0"] and switch.on

@@ -12,6 +12,8 @@ from samerun.standin import devices, generators, hardware, switch
 
 _PROPERTIES = hardware.Properties()
 _THROUGH = ("torch.cuda", "torch.accelerator", "contextlib")
+# What a launcher or a model loader calls for the user. A library's other calls may be feelers, which should fail.
+_ON_BEHALF = ("torch.accelerator:set_device_index", "torch.cuda:mem_get_info", "torch.cuda:set_device")
 
 
 def _always(value: Any) -> Call:
@@ -118,8 +120,7 @@ def _claim(target: str, claim: Call, call: Call, /, *args: Any, **kwargs: Any) -
 
 
 def _serve(target: str, service: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    # A launcher selects the device for the user; a library's other calls may be feelers, which should fail.
-    for_user = service is _select or switch.called_by_user(_THROUGH)
+    for_user = target in _ON_BEHALF or switch.called_by_user(_THROUGH)
     if not switch.on:
         try:
             return call(*args, **kwargs)

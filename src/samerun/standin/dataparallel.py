@@ -36,7 +36,8 @@ def _start() -> None:
     for target, handler in handlers.items():
         intercept(f"torch.nn.parallel.{target}", Layer.STAND_IN, handler)
     for wrapper, (device_ids, dim) in list(_waiting.items()):
-        _spread(wrapper, device_ids, dim)
+        if not wrapper.device_ids:
+            _spread(wrapper, device_ids, dim)
 
 
 def _indices(device_ids: Any) -> list[int]:
@@ -49,18 +50,13 @@ def _indices(device_ids: Any) -> list[int]:
 def _wrap(
     call: Call, wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0
 ) -> None:
-    if switch.present:
-        if device_ids is not None and any(devices.missing(device) is not None for device in device_ids):
-            switch.ask("DataParallel on more GPUs than there are")
-        if not switch.on:
-            call(wrapper, module, device_ids, output_device, dim)
-            return
-    elif switch.on:
-        switch.ask("DataParallel")
-    call(wrapper, module, [0] if switch.present else device_ids, None, dim)
-    if switch.on:
+    # With no GPU at all, the wrapper works and passes batches on whole, so making one is no request.
+    too_few = switch.present and any(devices.missing(device) is not None for device in device_ids or ())
+    if (switch.on or too_few) and switch.ask("DataParallel"):
+        call(wrapper, module, [devices.substitute(gpu) for gpu in _indices(device_ids)[:1]], None, dim)
         _spread(wrapper, device_ids, dim)
     else:
+        call(wrapper, module, device_ids, output_device, dim)
         _waiting[wrapper] = device_ids, dim
 
 

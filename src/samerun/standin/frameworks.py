@@ -30,6 +30,7 @@ def install() -> None:
 def _start() -> None:
     for name in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
         intercept(f"transformers.training_args:{name}", Layer.STAND_IN, _accept_flag)
+    intercept("transformers.modeling_utils:PreTrainedModel.set_use_kernels", Layer.STAND_IN, _keep_plain_layers)
     # An `Accelerator` that was made before the first request.
     states = sys.modules.get("accelerate.state")
     for name in ("PartialState", "AcceleratorState"):
@@ -45,6 +46,11 @@ def _read_flags(call: Call, arguments: Any) -> Any:
 
 def _accept_flag(call: Call) -> bool:
     return switch.module_of(switch.caller()) == "transformers.training_args" or bool(call())
+
+
+def _keep_plain_layers(call: Call, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A model loaded onto a GPU would otherwise download CUDA kernels for its layers."""
+    return call(model, False)
 
 
 def _choose_device(call: Call, state: Any) -> None:
