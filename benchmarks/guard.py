@@ -1,7 +1,7 @@
 """The guard's share of a distilgpt2 step, on two gloo ranks with one thread each.
 
 Two runs of such a step differ by more than the guard costs, so its own CPU time is measured within one run:
-all of its step hooks, the input hook and the store traffic. The draw watcher, which is on for three steps, is
+its start, its step hooks, the input hook and the store traffic. The draw watcher, which is on for three steps, is
 timed on the same architecture shrunk until the arithmetic no longer hides it: it costs per call, not per element.
 
 Run: python benchmarks/guard.py
@@ -59,14 +59,16 @@ def guard_seconds(model: DistributedDataParallel) -> list[float]:
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / RUN_STEPS)
     model.forward = lambda **_: None
     times = []
+    start = time.process_time()
     with guard.watch(model, optimizer, scheduler, total_steps=RUN_STEPS, on_fault="raise") as watching:
+        starting = time.process_time() - start
         for _ in range(RUN_STEPS):
             tokens = torch.randint(100, BATCH)
             times.append(seconds(lambda tokens=tokens: (model(input_ids=tokens, labels=tokens), optimizer.step())))
             scheduler.step()
             dist.barrier()
     assert not watching.unchecked
-    return times
+    return [starting + times[0], *times[1:]]
 
 
 def main(rank: int, folder: str) -> None:

@@ -116,6 +116,11 @@ def unsynced_late(step, model, optimizer):
     return model.no_sync() if step > 4 else contextlib.nullcontext()
 
 
+def local_update(step, model, optimizer):
+    model.module.first.bias.data += shard(step).mean()
+    return contextlib.nullcontext()
+
+
 def rate_per_rank(step, model, optimizer):
     optimizer.param_groups[0]["lr"] = 0.05 / (1 + dist.get_rank())
     return contextlib.nullcontext()
@@ -206,6 +211,7 @@ def plain_jobs():
         "split by hand": train(batch=same, wrap=split_by_hand),
         "never reduced": train(wrap=lambda net: net),
         "unsynced late": train(around=unsynced_late),
+        "local update": train(around=local_update),
         "other weights": train(wrap=split_by_hand),
         "batch norm": train(nn.BatchNorm1d(12)),
         "rate per rank": train(around=rate_per_rank),

@@ -17,6 +17,7 @@ FAULTY = {
     "same batches": {"duplicate-samples"},
     "never reduced": {"replica-drift"},
     "unsynced late": {"replica-drift"},
+    "local update": {"replica-drift"},
     "other weights": {"unsynced-init", "replica-drift"},
     "rate per rank": {"schedule-pace", "replica-drift"},
     "trainer, faulty": {"shared-noise", "schedule-horizon"},

@@ -40,10 +40,13 @@ class Comparison:
     def _weights(self, own: Summary, peer: Summary) -> Iterator[Fault]:
         differing = _differing(own["weights"], peer["weights"])
         if self._started_equal is None:
-            self._started_equal = own["weights"].keys() - differing
-            if differing:
-                yield Fault("unsynced-init", f"{self._ranks} start with different weights in {_some(differing)}")
-        elif drifted := [name for name in differing if name in self._started_equal]:
+            # Between the guard's start and the first step, a broadcast may join weights, or a forward pass part them.
+            at_start = set(_differing(own["start"], peer["start"]))
+            unsynced = [name for name in differing if name in at_start]
+            self._started_equal = own["weights"].keys() - unsynced
+            if unsynced:
+                yield Fault("unsynced-init", f"{self._ranks} start with different weights in {_some(unsynced)}")
+        if drifted := [name for name in differing if name in self._started_equal]:
             yield Fault("replica-drift", f"by step {own['step']}, {self._ranks} have drifted apart in {_some(drifted)}")
 
     def _rates(self, own: Summary, peer: Summary) -> Iterator[Fault]:

@@ -90,11 +90,14 @@ class Guard:
         if reason := peers.obstacle(model, group):
             self._skip(f"the ranks against each other: {reason}")
         elif board := peers.open_board(group):
+            self._start = fingerprints.weights(model)
             self._board, self._observer = board, Observer(model, hook_inputs)
             ranks = [dist.get_global_rank(group, rank) if group else rank for rank in (board.rank, board.peer)]
             self._comparison = Comparison((ranks[0], ranks[1]), known_replicas=group is not None)
         processes = dist.get_world_size(group) if self._board else 1
-        self._schedule = ScheduleCheck(scheduler, total_steps, processes) if scheduler and total_steps else None
+        self._schedule = None
+        if scheduler is not None and total_steps and "schedule-horizon" not in ignore:
+            self._schedule = ScheduleCheck(scheduler, total_steps, processes)
         inner.register_step_pre_hook(self._hook(self._before_step))
         inner.register_step_post_hook(self._hook(self._after_step))
         self._is_active = True
@@ -139,6 +142,8 @@ class Guard:
         if self._board is not None and (step in _EARLY_CHECKS or step % _CHECK_EVERY == 0):
             rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
             self._summary = {"step": step, "weights": fingerprints.weights(self._model), "rates": rates}
+            if step == 1:
+                self._summary["start"] = self._start
         return []
 
     def _after_step(self, _: torch.optim.Optimizer) -> list[Fault]:
