@@ -187,6 +187,7 @@ def test_a_template_takes_the_seed_and_the_number_of_processes(trials):
     Path("train.py").write_text("seed, batch = map(int, open('c.txt').read().split())\nprint('score', seed + batch)")
     done = trials("-n", 2, "--template", "c.txt", "--metric", "score", "--max-runs", 2, "train.py")
     assert (runs(done, "candidate", "value"), done.json["gap"]) == ([seed + 4 for seed in SEEDS[:2]], -4)
+    assert "train.py (2 processes)" in done.out
 
 
 def test_a_setup_s_job_is_installed_and_keeps_its_runs_apart(project):

@@ -21,9 +21,7 @@ def conclusion(study: Study) -> str:
         return f"the candidate's {metric} is {amount(study, abs(result.gap))} {way} than the reference's, {seeds}"
     if result.reason == "failures":
         first, second = failures(study)
-        return (
-            f"{first} of the reference's {result.runs} runs failed and {second} of the candidate's, which is no chance"
-        )
+        return f"{first} of the reference's {result.runs} runs failed and {second} of the candidate's, beyond chance"
     if result.reason == "within-margin":
         return f"the two sides' mean {metric} is within {amount(study, result.margin or 0)} of each other, {seeds}"
     if result.reason == "uneven-failures":

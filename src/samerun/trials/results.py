@@ -1,5 +1,6 @@
 """Runs that were already made, from a table with the columns setup, seed and the metric."""
 
+import collections
 import json
 import math
 from dataclasses import dataclass
@@ -35,9 +36,13 @@ def read_results(file: Path, metric: str | None, reference: str | None = None, c
         raise SamerunError(f"{file}: say with --metric which column to judge. It has {listed(table.header)}.")
     column = _column(table, metric or others[0])
     notes, rows = [], []
+    counts = collections.Counter(_key(row.cell(setup)) for row in table.rows)
     for row in table.rows:
+        # A setup may well be called `sum` or `mean`, but then it has more than one row.
+        is_total = is_summary([row.cell(setup)]) and counts[_key(row.cell(setup))] == 1 and len(counts) > 2
+        is_total |= is_summary([row.cell(seed)]) or (is_summary(row.cells) and not row.cell(seed))
         is_footnote = sum(map(bool, row.cells)) == 1 and not row.cell(column)
-        if is_footnote or is_summary([row.cell(seed)]) or (is_summary(row.cells) and not row.cell(seed)):
+        if is_footnote or is_total:
             notes.append(f"Line {row.line} ({' '.join(filter(None, row.cells))}) is not a run, and was left out.")
         else:
             rows.append(row)
@@ -112,8 +117,9 @@ def _runs(table: Table, setup: int, seed: int, column: int) -> dict[str, dict[in
 def _seed(text: str) -> int | str:
     if text.isdecimal() and len(text) < 100:
         return int(text)
-    value = next((value for mark in ".," if (value := number(text, mark)) is not None), None)
-    return int(value) if value is not None and value.is_integer() else _key(text)
+    # A seed is whole, so 1.234 and 1,234 can only be 1234.
+    values = (number(text, mark) for mark in ".,")
+    return next((int(value) for value in values if value is not None and value.is_integer()), _key(text))
 
 
 def _status(value: float | None, text: str, where: str) -> Status:

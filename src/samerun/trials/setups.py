@@ -73,4 +73,6 @@ class Setup:
 
     def __str__(self) -> str:
         seed = 10**12 + _SEED_STRIDE
-        return str(self.at(seed)).replace(str(seed), "{seed}")
+        command = self.at(seed)
+        ranks = f" ({command.processes} process{'es' * (command.processes != 1)})" if command.processes else ""
+        return str(command).replace(str(seed), "{seed}") + ranks

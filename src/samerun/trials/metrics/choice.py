@@ -79,6 +79,8 @@ class Metric:
             if matching(self.name, (series.name for series in group)):
                 return self._only(group), group
         names = list(dict.fromkeys(s.name for group in seen for s in group if not position_kind(s.name)))
+        if self.file and problems:
+            raise MetricMissing(problems[0])
         raise MetricMissing(" ".join([self._absence(names, bool(files)), *problems[:3]]))
 
     def _groups(self, logs: Sequence[Path], files: Mapping[str, Path], problems: list[str]) -> Iterator[list[Series]]:

@@ -72,7 +72,7 @@ def _pairs(line: str) -> Iterator[tuple[str, float, bool]]:
             name = last
         if not position_kind(name):
             # "9876/10000" is a share, where "epoch 3/10" is the third epoch.
-            value /= int(match["whole"] or 0) or 1
+            value /= float(match["whole"] or 0) or 1
             # In "train loss 0.3 acc 0.9 | val loss 0.4 acc 0.8", each `acc` belongs to the split before it.
             splits = _SPLIT.findall(line, max(0, match.start() - 200), match.start())
             if splits and not match["quote"] and not _SPLIT.search(" ".join(words(name))):
