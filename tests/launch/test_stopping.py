@@ -17,10 +17,10 @@ STUBBORN = """
         os.setsid()
         if os.fork():
             os._exit(0)
-        print("orphan", os.getpid())
+        os.write(1, b"orphan %d " % os.getpid())
     else:
         os.wait()
-        print("main", os.getpid())
+        os.write(1, b"main %d " % os.getpid())
     time.sleep(600)
 """
 

@@ -37,7 +37,7 @@ def cold():
 
 
 DESCRIBE = f"""
-    import atexit, gzip, multiprocessing, os, pickle, sys, threading, time
+    import atexit, multiprocessing, os, sys, threading
     import torch
 
     class Point:
@@ -56,9 +56,6 @@ DESCRIBE = f"""
         process = multiprocessing.get_context("spawn").Process(target=worker, args=(Point(),))
         process.start()
         process.join()
-        plain, packed = open("plain.txt", "w"), gzip.open("packed.gz", "wt")
-        plain.write("never closed")
-        packed.write("never closed")
         atexit.register(print, "at exit")
         threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
         try:
@@ -73,8 +70,6 @@ def test_a_warm_script_cannot_tell(target, run, cold, write, bare_python, tmp_pa
     write("package/train.py", DESCRIBE)
     command = Command((bare_python, *target, "--flag", "a b"))
     warm = run(command, cwd=tmp_path)
-    assert (tmp_path / "plain.txt").read_text() == "never closed"
-    assert gzip.decompress((tmp_path / "packed.gz").read_bytes()) == b"never closed"
     plain = run(command, cwd=tmp_path, through=cold)
     assert warm.exit_codes() == plain.exit_codes() == [1]
     assert warm.output(0, 99).split("\n") == ["True", *plain.output(0, 99).split("\n")[1:]]
@@ -110,6 +105,19 @@ def test_a_script_that_prepares_an_import_starts_cold(source, env, printed, run,
     write("vendored/torch.py", "SETTING = 'vendored'")
     script = write("train.py", f"print('once')\n{source}\nprint({IS_WARM}, torch.SETTING)")
     assert run(Command((bare_python, script), env), cwd=tmp_path).output(0) == f"once\n{printed}"
+
+
+def test_files_left_open_are_written_out(run, write, bare_python, tmp_path):
+    source = f"""
+        import gzip, torch
+        plain, packed = open("plain.txt", "w"), gzip.open("packed.gz", "wt")
+        plain.write("never closed")
+        packed.write("never closed")
+        print({IS_WARM})
+    """
+    assert run(Command((bare_python, write("train.py", source))), cwd=tmp_path).output(0) == "True"
+    assert (tmp_path / "plain.txt").read_text() == "never closed"
+    assert gzip.decompress((tmp_path / "packed.gz").read_bytes()) == b"never closed"
 
 
 def test_the_users_module_wins_over_a_loaded_one(run, write, bare_python):

@@ -81,16 +81,18 @@ def _close_files() -> None:
             stream.flush()  # type: ignore[union-attr]
     # The parent's objects are frozen, and so not listed.
     files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase.__base__ or io.IOBase)]
-    for file in sorted(files, key=_distance_from_text):
-        with contextlib.suppress(Exception):
-            if file.writable():
-                file.close()
+    files.sort(key=_closing_order)
+    for method in ("flush", "close"):
+        for file in files:
+            with contextlib.suppress(Exception):
+                if file.writable():
+                    getattr(file, method)()
 
 
-def _distance_from_text(file: object) -> int:
+def _closing_order(file: object) -> int:
     """Wrappers close before what they wrap: text, then compression, then buffers, then descriptors."""
     if isinstance(file, io.TextIOWrapper):
         return 0
     if isinstance(file, io.BufferedWriter | io.BufferedRandom):
-        return 2 if isinstance(file.raw, io.FileIO) else 0
-    return 3 if isinstance(file, io.FileIO) else 1
+        return 2
+    return 3 if isinstance(file, io.RawIOBase) else 1

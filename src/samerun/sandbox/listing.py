@@ -47,7 +47,7 @@ class Entry:
 class Listing(Iterator[Entry]):
     def __init__(self, given: Any, folder: str, names: Iterable[Any]) -> None:
         self._entries: Iterator[Entry] = (
-            Entry(name, name if isinstance(given, int) else join(given, name), f"{folder}/{os.fsdecode(name)}")
+            Entry(name, name if isinstance(given, int) else join(given, name), f"{folder}/{os.fsdecode(name)}")  # noqa: PTH118
             for name in names
         )
 

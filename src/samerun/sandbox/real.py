@@ -1,5 +1,8 @@
 """The file functions as they are without the sandbox. The interception layer leaves samerun's own aliases alone."""
 
+# pathlib would go through the sandbox.
+# ruff: noqa: PTH101, PTH102, PTH115, PTH116, PTH211
+
 import contextlib
 import errno
 import os

@@ -44,6 +44,8 @@ def install(folder: Path) -> None:
         **dict.fromkeys(_LOGINS, _answer(True)),
         **dict.fromkeys(_MLFLOW_ADDRESSES, _answer((folder / "mlruns").as_uri())),
         "clearml:Task.set_offline": lambda call, task, *args, **kwargs: call(task, True),
+        # ClearML makes this request even when it is offline.
+        "clearml.utilities.check_updates:CheckPackageUpdates.check_new_package_available": _answer(None),
         "comet_ml:start": _start_comet,
         "accelerate.tracking:filter_trackers": _filter_accelerate,
         "transformers.integrations.integration_utils:get_reporting_integration_callbacks": lambda *_, **__: [],

@@ -6,6 +6,7 @@ of a run share it.
 """
 
 import errno
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -98,7 +99,7 @@ class View:
         # A folder with no twin in `upper` has had no change anywhere below it.
         upper = real.mode_of(self.upper + path) if parent.upper_mode else 0
         lower = real.mode_of(path) if parent.lower_mode else 0
-        if lower and parent.upper_mode and real.access(f"{self.whiteouts(parent.path)}/{name}", os.F_OK):
+        if lower and parent.upper_mode and self._is_hidden(parent.path, name):
             return Place(path, upper, 0, False)
         direct = self.zones.direct.get(path, parent.direct or (name == "__pycache__" and bool(parent.lower_mode)))
         return Place(path, upper, lower, direct)
@@ -119,7 +120,15 @@ class View:
         return list(dict.fromkeys([*kept, *real.listdir(self.upper + place.path)]))
 
     def whiteouts(self, folder: str) -> str:
-        return f"{self._whiteouts}/{hashlib.blake2s(os.fsencode(folder), digest_size=16).hexdigest()}"
+        return f"{self._whiteouts}/{_digest(folder)}"
+
+    def _is_hidden(self, folder: str, name: str) -> bool:
+        return real.access(f"{self.whiteouts(folder)}/{name}", os.F_OK)
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest(folder: str) -> str:
+    return hashlib.blake2s(os.fsencode(folder), digest_size=16).hexdigest()
 
 
 def _parts(path: str) -> list[str]:

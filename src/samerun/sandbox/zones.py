@@ -52,7 +52,7 @@ def initial(passthrough: Iterable[str | Path]) -> Zones:
         zones.direct[str(project)] = False
     zones.direct.update(dict.fromkeys(("/dev", "/proc", "/sys", *map(str, given)), True))
     temporary = Path(os.environ.get("TMPDIR") or "/tmp")
-    caches = [*library_folders(), temporary / "ray", temporary / f"torchinductor_{_user()}"]
+    caches: list[str | Path] = [*library_folders(), temporary / "ray", temporary / f"torchinductor_{_user()}"]
     for folder in (*caches, *(f"~/{name}" for name in _IN_HOME), *_named_caches()):
         zones.add_cache(folder)
     return zones
