@@ -76,6 +76,7 @@ class Result:
     candidate: Side
     notices: tuple[str, ...] = ()
     proof: dict[str, Any] | None = None
+    patch: str | None = None
 
     @property
     def verdict(self) -> Verdict:

@@ -7,6 +7,7 @@ layer, and at last to the target, through `call`. However many layers want a tar
 import contextlib
 import enum
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -94,7 +95,7 @@ def _attach(module: ModuleType, path: str, layer: Layer, handler: Handler) -> No
             # Pickle finds a function by these names.
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
             _replaced[id(function)] = wrapper
-            _keep_scriptable(function, wrapper)
+            _keep_recognisable(function, wrapper)
         setattr(owner, name, descriptor(wrapper) if descriptor else wrapper)
         function = wrapper
     _chains[id(function)][1].add(layer, handler)
@@ -112,8 +113,12 @@ def _wrap(function: Call) -> Call:
     return wrapper
 
 
-def _keep_scriptable(function: Call, wrapper: Any) -> None:
-    """TorchScript knows operators by identity, and compiles other functions from their source."""
+def _keep_recognisable(function: Call, wrapper: Any) -> None:
+    """TorchScript and `with torch.device(...)` know operators by identity. Other functions are scripted from source."""
+    if wrapper.__module__ == "torch":
+        constructors = importlib.import_module("torch.utils._device")._device_constructors()
+        if function in constructors or wrapper in constructors:
+            constructors.update((function, wrapper))
     builtins = sys.modules.get("torch.jit._builtins")
     if builtins is None or not (getattr(function, "__module__", None) or "").startswith("torch"):
         return

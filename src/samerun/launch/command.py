@@ -27,6 +27,8 @@ class Command:
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict, hash=False)
     processes: int | None = None
+    # What {n} stood for in a command that launches itself.
+    n: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
@@ -53,7 +55,7 @@ def parse_command(text: str, *, n: int | None = None, seed: int | None = None) -
     argv = (_program(words[0], env), *words[1:])
     if script := _script_of(argv):
         _require_script(script)
-    return Command(argv, env, None)
+    return Command(argv, env, None, n)
 
 
 def script_command(args: Sequence[str], n: int, *, seed: int | None = None) -> Command:

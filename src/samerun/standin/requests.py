@@ -3,9 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils import _device
 
-from samerun.inject.intercept import Call, Layer, intercept, original
+from samerun.inject.intercept import Call, Layer, intercept
 from samerun.standin import devices, switch
 
 # Not `zeros_like` and its kin: tensor subclasses recognise those by identity, which a wrapper would break.
@@ -37,9 +36,7 @@ def install() -> None:
 
 
 def keep_recognisable() -> None:
-    """Two tables in PyTorch know these functions by identity, and must know them both wrapped and bare."""
-    constructors = _device._device_constructors()
-    constructors.update([original(function) for function in constructors])
+    """Lazy modules know these methods by identity, and must know them both wrapped and bare."""
     methods = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
     methods.extend([torch.Tensor.to, torch.Tensor.cuda])
 

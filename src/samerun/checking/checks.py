@@ -1,0 +1,71 @@
+"""`check`: observe both sides, replay their first steps, and judge."""
+
+import contextlib
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from samerun import rules, standin
+from samerun.accepting import apply_accepted
+from samerun.checking.failures import failure
+from samerun.checking.observing import Observed, observe
+from samerun.checking.results import conclude
+from samerun.checking.workspace import Progress, Setup, Workspace
+from samerun.errors import SamerunError
+from samerun.findings import Result
+from samerun.launch import Command, Launcher
+from samerun.record.reader import record_files
+from samerun.record.replayed import Replay
+from samerun.record.run import Runs
+from samerun.replay.experiment import replay
+from samerun.settings import Settings
+
+
+def check(
+    reference: Command,
+    candidate: Command,
+    settings: Settings,
+    progress: Progress | None = None,
+    launcher: Launcher | None = None,
+) -> Result:
+    """Several checks that share a `launcher` share its warm interpreters."""
+    if settings.keep and record_files(settings.keep):
+        raise SamerunError(f"{settings.keep} already holds a record. Give --keep a folder of its own.")
+    with contextlib.ExitStack() as stack:
+        workspace = stack.enter_context(Workspace(settings, launcher or stack.enter_context(Launcher()), progress))
+        result = compare(workspace, Setup("reference", reference), Setup("candidate", candidate))
+    return apply_accepted(result, settings.accept)
+
+
+def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
+    sides = theirs, own = observe(workspace, [reference, candidate])
+    if workspace.settings.keep:
+        for side in sides:
+            shutil.copytree(side.watch.record, workspace.settings.keep / side.setup.name, dirs_exist_ok=True)
+    for side in sides:
+        if not side.run.trained or side.run.notes("fault") or (side is theirs and side.failed):
+            raise failure(side)
+    runs = Runs(own.run, theirs.run)
+    found = {finding.code for finding in rules.judge(runs)[0] if finding.severity != "note"}
+    if own.failed and "uneven-steps" not in found:
+        raise failure(own)
+    explained = rules.explain(found, "gradient-scale", "step-mismatch")
+    replayed = _no_replay(workspace, found) or replay(workspace, theirs.setup, own.setup, runs, explained)
+    commands = [str(side.setup.command) for side in sides]
+    return conclude(Runs(own.run, theirs.run, replayed), commands, _notices(sides))
+
+
+def _no_replay(workspace: Workspace, found: set[str]) -> Replay | None:
+    if not workspace.settings.replay:
+        return Replay("unproven", "it was turned off with --no-replay")
+    if "not-distributed" in found:
+        return Replay("unproven", "the candidate's processes take no step together")
+    return None
+
+
+def _notices(sides: Sequence[Observed]) -> list[str]:
+    asked = next((side.stand_in for side in reversed(sides) if side.stand_in), None)
+    if asked is None and not any(side.setup.eager_gpus for side in sides):
+        return []
+    where = f" ({asked['asked_for']}, {Path(asked['file']).name}:{asked['line']})" if asked and asked["file"] else ""
+    return [f"The script asks for GPUs that are not here{where}, so a stand-in took their place. {standin.LIMITS}"]

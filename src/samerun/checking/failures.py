@@ -1,0 +1,85 @@
+"""Says why a side gave nothing to judge: it crashed, hung, or never trained."""
+
+import contextlib
+import re
+import signal
+
+from samerun.checking.observing import Observed
+from samerun.errors import SamerunError
+from samerun.evidence.endings import first_failure, whereabouts
+from samerun.record.stream import Stream
+from samerun.standin import explain_missing_device
+
+_STACK_LINE = re.compile(r'File "(.+)", line (\d+) in (\S+)')
+_LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|python3\.\d+|samerun[/\\](?!demo))|^<")
+
+
+def failure(observed: Observed) -> SamerunError:
+    side = f"The {observed.setup.name} ({observed.setup.command})"
+    if faults := observed.run.notes("fault"):
+        return SamerunError(f"{side} could not be observed: {faults[0]}.\n\n{_output(observed, 0)}")
+    if observed.watch.hung:
+        return SamerunError(_hang(side, observed))
+    if observed.failed:
+        return SamerunError(_crash(side, observed))
+    passes = max((stream.status.backwards for stream in observed.run.all_streams), default=0)
+    seen = f"it made {passes:,} backward passes, but" if passes else "it"
+    return SamerunError(
+        f"{side} saw no training: {seen} ended without a step of a torch.optim optimizer. "
+        f"Check that these arguments make it train, and that it does not resume from a finished run.\n\n"
+        f"{_output(observed, 0)}".rstrip()
+    )
+
+
+def _output(observed: Observed, index: int) -> str:
+    return observed.watch.running.output(index, 30).strip("\n")
+
+
+def _hang(side: str, observed: Observed) -> str:
+    lines = [f"{side} made no progress for {observed.watch.waited:.0f} s, and was stopped."]
+    known = {stream.process.pid: stream for stream in observed.run.streams}
+    for pid, stream in known.items():
+        lines.append(f"  rank {stream.rank} {whereabouts(stream)}{_line(observed, pid) * (not stream.status.inside)}")
+    for pid in observed.watch.stacks.keys() - known.keys() if not known else ():
+        lines.append(f"  process {pid} had not begun to train{_line(observed, pid)}")
+    return "\n".join([*lines, "If it was only slow, raise --timeout."])
+
+
+def _line(observed: Observed, pid: int) -> str:
+    frames = _STACK_LINE.findall(observed.watch.stacks.get(pid, ""))
+    return next((f", at {file}:{line} in {name}" for file, line, name in frames if not _LIBRARY.search(file)), "")
+
+
+def _crash(side: str, observed: Observed) -> str:
+    codes = observed.watch.exit_codes
+    stream = first_failure(observed.run)
+    by_rank = observed.setup.command.processes is not None
+    index = stream.rank if stream and by_rank and stream.rank < len(codes) else None
+    # A rank that died before it had a record explains its peers' broken connections.
+    recorded = {other.rank for other in observed.run.all_streams}
+    silent = [rank for rank, code in enumerate(codes) if code and rank not in recorded]
+    if stream is None or (by_rank and silent and (stream.end is None or stream.end.communicating)):
+        stream, index = None, next(iter(silent or [rank for rank, code in enumerate(codes) if code]), 0)
+    detail = _traceback(observed, stream) or _output(observed, index or 0)
+    rank = stream.rank if stream else index
+    who = f"rank {rank}" if len(codes) > 1 or observed.run.world > 1 else "it"
+    what = f"{who} {_cause(stream, codes[index or 0] if by_rank or stream is None else None)}"
+    return "\n\n".join(filter(None, [f"{side} failed: {what}.", detail.rstrip(), explain_missing_device(detail)]))
+
+
+def _traceback(observed: Observed, stream: Stream | None) -> str:
+    if stream is None or stream.end is None or stream.end.error == "SystemExit":
+        return ""
+    with contextlib.suppress(OSError):
+        return (observed.watch.diagnostics / f"{stream.process.pid}.traceback").read_text(errors="replace")
+    return ""
+
+
+def _cause(stream: Stream | None, code: int | None) -> str:
+    where = f"; it {whereabouts(stream)}" if stream else ""
+    if code is not None and code < 0:
+        hint = " (as the system does when memory runs out)" if -code == signal.SIGKILL else ""
+        return f"was ended by {signal.Signals(-code).name}{hint}{where}"
+    if stream is not None:
+        return whereabouts(stream)
+    return f"exited with status {code}"

@@ -1,0 +1,91 @@
+"""Turns records, and what the replay measured, into a result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from samerun import rules
+from samerun.evidence.endings import whereabouts
+from samerun.evidence.gradients import layers, measured
+from samerun.findings import Check, Result, Side
+from samerun.record.replayed import Replay, relative
+from samerun.record.run import Run, Runs
+
+_NAMED_RANKS = 8
+
+
+def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = ()) -> Result:
+    """`commands` are the reference's and the candidate's, where they are known better than the records know them."""
+    findings, checks = rules.judge(runs)
+    named = {"reference": runs.reference, "candidate": runs.candidate}
+    gaps = [gap for name, run in named.items() if run for gap in _gaps(name, run)]
+    checks += [Check("record", "skipped", gap, blocks_proof=True) for gap in gaps]
+    notes = [note for run in named.values() if run for note in run.notes() if note not in run.notes("fault")]
+    return Result(
+        findings=tuple(findings),
+        checks=(_replay_check(runs.replay), *checks),
+        reference=_side(runs.reference, commands[:1]) if runs.reference else None,
+        candidate=_side(runs.candidate, commands[1:]),
+        notices=tuple(dict.fromkeys([*notices, *notes])),
+        proof=_proof(runs.replay),
+    )
+
+
+def _side(run: Run, command: Sequence[str]) -> Side:
+    endings = {stream.end.how if stream.end else "cut off" for stream in run.streams}
+    ending: Any = "hung" if run.hung else next(e for e in ("crashed", "stopped", "cut off", "finished") if e in endings)
+    return Side(
+        command=command[0] if command else run.first.process.command,
+        processes=max(run.world, len(run.streams)),
+        steps=run.first.status.steps,
+        samples=sum(stream.status.samples for stream in run.replicas) * run.width // len(run.replicas),
+        device=run.device,
+        ending=ending,
+    )
+
+
+def _gaps(name: str, run: Run) -> list[str]:
+    gaps = [f"on the {name}, {fault}" for fault in run.notes("fault")]
+    if missing := run.missing_ranks:
+        shown = ", ".join(map(str, missing[:_NAMED_RANKS])) + (", ..." if len(missing) > _NAMED_RANKS else "")
+        gaps.append(f"the {name} has no file for rank{'s' * (len(missing) > 1)} {shown} of {run.world}")
+    stopped = any(stream.end and stream.end.how == "stopped" for stream in run.streams)
+    for stream in [] if stopped else run.streams[:1024]:
+        if stream.end is None and not run.hung:
+            gaps.append(f"the {name}'s record was cut off: rank {stream.rank} {whereabouts(stream)}")
+        elif stream.end is not None and stream.end.how == "crashed" and not stream.end.communicating:
+            gaps.append(f"the {name} failed: rank {stream.rank} {whereabouts(stream)}")
+    return gaps[:_NAMED_RANKS]
+
+
+def _replay_check(replay: Replay | None) -> Check:
+    if replay is None:
+        return Check("replay", "skipped", "records alone cannot prove a step; `samerun check` replays it")
+    if replay.status == "unproven":
+        return Check("replay", "skipped", replay.reason)
+    if step := replay.first_difference:
+        return Check("replay", "failed", measured(step))
+    proof = _proof(replay) or {}
+    covered = (
+        f"{proof['steps']} steps agree in gradients and updates over {proof['parameters']} tensors: largest error "
+        f"{proof['error']:.1e} against a tolerance of {proof['tolerance']:.1e}, on verified inputs. "
+        f"Neutralised: {', '.join(replay.neutralised)}"
+    )
+    if replay.repetition != 1:
+        reason = f"the global batches differ, so the runs cannot be the same; on equal samples, {covered}"
+        return Check("replay", "skipped", reason)
+    return Check("replay", "passed", covered)
+
+
+def _proof(replay: Replay | None) -> dict[str, Any] | None:
+    if replay is None or replay.status != "equal":
+        return None
+    worst = max(replay.steps, key=lambda step: relative(step.gradients))
+    return {
+        "steps": len(replay.steps),
+        "parameters": len({tensor.name for step in replay.steps for tensor in step.updates}),
+        "error": relative(worst.gradients),
+        "floor": relative(worst.gradients, "floor"),
+        "tolerance": relative(worst.gradients, "tolerance"),
+        "neutralised": replay.neutralised,
+        "layers": layers(worst.gradients),
+    }

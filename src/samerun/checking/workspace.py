@@ -1,0 +1,107 @@
+"""A check's private folder, and starting a side inside it with the sandbox and the stand-in around it."""
+
+import dataclasses
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from samerun import sandbox
+from samerun.errors import SamerunError
+from samerun.launch import Command, Launcher, Running, expand
+from samerun.launch.ranks import has_gpu
+from samerun.settings import Settings
+
+Progress = Callable[[str, float | None], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """One side of a check. `layers` are jobs that belong to the side, such as remedies, and go with all its runs."""
+
+    name: str
+    command: Command
+    layers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    # The stand-in pretends GPUs from the start, not only once the script asks for one.
+    eager_gpus: bool = False
+    # Files that the script reads in place of others.
+    replaced: Mapping[Path, Path] = dataclasses.field(default_factory=dict)
+
+
+class Workspace:
+    """The folder holds the user's samples and weights, so only its owner can read it, and it is always removed."""
+
+    def __init__(self, settings: Settings, launcher: Launcher, progress: Progress | None = None) -> None:
+        self.settings = settings
+        self.progress: Progress = progress or (lambda text, share: None)
+        self.ports_clash = False
+        self._launcher = launcher
+        self._numbers = itertools.count()
+        self._started: list[tuple[Running, Path]] = []
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="samerun-", dir=settings.scratch)).resolve()
+        except OSError as error:
+            raise SamerunError(
+                f"Cannot make a scratch folder in {Path(error.filename).parent}: {error.strerror}."
+            ) from error
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for running, overlay in self._started:
+            running.stop()
+            sandbox.discard(overlay)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @property
+    def side_by_side(self) -> bool:
+        """Two runs at once would compete for a GPU's memory, or for a port that the script has written into it."""
+        return not (self.ports_clash or has_gpu())
+
+    def new_folder(self, name: str) -> Path:
+        folder = self.folder / "runs" / f"{next(self._numbers)}-{name}"
+        folder.mkdir(parents=True)
+        return folder
+
+    def start(self, setup: Setup, job: Mapping[str, Mapping[str, Any]], folder: Path) -> Running:
+        """Each run gets an overlay of its own, so none resumes from another's checkpoint."""
+        overlay = self.folder / folder.name
+        replaced = {**self._templates(setup.command, folder), **setup.replaced}
+        whole = {
+            "samerun.sandbox": {
+                "overlay": str(overlay),
+                "passthrough": [str(self.folder / "runs")],
+                "templates": {str(path): str(copy) for path, copy in replaced.items()},
+            },
+            "samerun.standin": {
+                "gpus": setup.command.processes or _PRETENDED_GPUS,
+                "marker": str(folder / "stand-in.json"),
+                "hint": str(folder / "stand-in-hint.json"),
+                "eager": setup.eager_gpus,
+            },
+            "samerun.inject.eager": {},
+            **setup.layers,
+            **job,
+        }
+        running = self._launcher.start(setup.command, whole, logs=folder / "logs")
+        self._started.append((running, overlay))
+        return running
+
+    def _templates(self, command: Command, folder: Path) -> dict[Path, Path]:
+        copies = {}
+        for number, template in enumerate(self.settings.templates):
+            try:
+                text = os.fsdecode(template.read_bytes())
+            except OSError as error:
+                raise SamerunError(f"Cannot read the template {template}: {error.strerror}.") from error
+            copies[template] = folder / f"template-{number}{template.suffix}"
+            copies[template].write_bytes(os.fsencode(expand(text, n=command.processes or command.n)))
+        return copies
+
+
+# For a command that launches itself, which does not say how many GPUs it wants.
+_PRETENDED_GPUS = 8

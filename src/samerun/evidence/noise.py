@@ -1,0 +1,74 @@
+"""The places where a run draws random numbers while it trains, and whether it draws them for each sample."""
+
+import statistics
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from samerun.record import schema
+from samerun.record.run import Run
+from samerun.record.stream import Stream
+
+_RECORDED_WINDOWS = 48
+
+
+@dataclass
+class NoiseSite:
+    """The draws at one call stack, at most one entry between two backward passes."""
+
+    stream: Stream
+    draws: list[schema.Draws]
+    batch: int
+
+    @property
+    def first(self) -> schema.Draws:
+        # The first window also holds the script's set-up.
+        return self.draws[1] if len(self.draws) > 1 and self.draws[0].window == 0 else self.draws[0]
+
+    @property
+    def line(self) -> Hashable:
+        """The same on both sides, however each was launched."""
+        return self.stream.place(self.first.site), self.first.name
+
+    @property
+    def numbers(self) -> float:
+        return statistics.median(draw.numbers for draw in self.draws)
+
+
+def noise_sites(stream: Stream) -> dict[Hashable, NoiseSite]:
+    """Only those that recur as training goes on, unlike set-up and evaluation at an epoch's end."""
+    grouped: dict[Hashable, list[schema.Draws]] = {}
+    for draw in stream.all(schema.Draws):
+        if draw.window < _RECORDED_WINDOWS:
+            grouped.setdefault((stream.place(draw.site, 4), draw.name), []).append(draw)
+    windows = min(stream.status.backwards, _RECORDED_WINDOWS)
+    batch = statistics.median_high([batch.size for batch in stream.training[:_RECORDED_WINDOWS]] or [0])
+    return {
+        key: NoiseSite(stream, draws, batch)
+        for key, draws in grouped.items()
+        if len(draws) >= max(2, 0.15 * windows) or draws[0].kind == "dropout"
+    }
+
+
+def counterpart(site: NoiseSite, other: Run | None) -> NoiseSite | None:
+    if other is None:
+        return None
+    own = [found for found in noise_sites(site.stream).values() if found.line == site.line]
+    theirs = [found for found in noise_sites(other.first).values() if found.line == site.line]
+    place = next((n for n, found in enumerate(own) if found.first.site == site.first.site), 0)
+    return theirs[min(place, len(theirs) - 1)] if theirs else None
+
+
+def is_per_sample(site: NoiseSite, other: NoiseSite | None, ranks: int) -> bool:
+    """Unlike an image size, a layer to drop, or noise for the whole global batch of which a rank takes its slice."""
+    draw, batch = site.first, site.batch
+    if draw.kind == "permutation" or not batch or site.numbers < batch:
+        return False
+    if other is not None and other.batch and other.batch != batch:
+        growth = site.numbers / max(other.numbers, 1)
+        return abs(growth - 1) > 0.2 * abs(batch / other.batch - 1) and (growth > 1) == (batch > other.batch)
+    leading = draw.shape[0] if draw.shape else 0
+    if batch not in draw.shape and leading == batch * ranks:
+        return other is not None and other.first.shape[:1] == [leading]
+    if batch == 1:
+        return site.numbers > 1
+    return batch in draw.shape or draw.calls % batch == 0 or (draw.kind == "dropout" and leading % batch == 0)

@@ -1,0 +1,68 @@
+"""Where a run's replicas disagree."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from samerun.record import schema
+from samerun.record.run import Run, Runs
+
+# Norms of equal tensors can differ in their last digits between kinds of processor.
+_NORM_SLACK = 1e-6
+
+
+def steps_side_by_side(run: Run) -> Iterator[list[schema.Step]]:
+    tables = [{step.index: step for step in stream.steps} for stream in run.replicas]
+    for index in tables[0]:
+        if all(index in table for table in tables):
+            yield [table[index] for table in tables]
+
+
+def first_disagreement(run: Run, measure: Callable[[schema.Step], object]) -> list[schema.Step] | None:
+    for steps in steps_side_by_side(run):
+        values = [measure(step) for step in steps]
+        if None not in values and any(value != values[0] for value in values):
+            return steps
+    return None
+
+
+def own_shards(runs: Runs) -> set[str]:
+    """Tensors of which each rank holds a part: those marked so, and those whose shape is not the reference's."""
+    theirs = runs.reference.first.weights if runs.reference else {}
+    own = runs.candidate.first.weights
+    return {name for name, w in own.items() if w.sharded or (name in theirs and theirs[name].shape != w.shape)}
+
+
+@dataclass
+class Disagreement:
+    step: int
+    names: list[str]
+    out_of: int
+    largest: float
+
+
+def disagreements(runs: Runs, part: Callable[[schema.Detail], dict[str, float | None]]) -> Iterator[Disagreement]:
+    """At each step that was recorded tensor by tensor, the tensors whose norms differ between replicas."""
+    tables = [{detail.step: part(detail) for detail in stream.all(schema.Detail)} for stream in runs.candidate.replicas]
+    shards = own_shards(runs)
+    for step in sorted(set(tables[0]).intersection(*tables)):
+        gaps = {}
+        for name in tables[0][step].keys() - shards:
+            norms = [norm for table in tables if (norm := table[step].get(name)) is not None]
+            if norms and max(norms) - min(norms) > _NORM_SLACK * max(norms):
+                gaps[name] = 1 - min(norms) / max(norms)
+        if gaps:
+            names = [name for name in tables[0][step] if name in gaps]
+            yield Disagreement(step, names, len(tables[0][step]), max(gaps.values()))
+
+
+def unequal_at_start(runs: Runs) -> list[str]:
+    replicas, shards = runs.candidate.replicas, own_shards(runs)
+    return [
+        name
+        for name, weight in replicas[0].weights.items()
+        if name not in shards
+        and any(
+            (other := stream.weights.get(name)) and other.shape == weight.shape and other.digest != weight.digest
+            for stream in replicas[1:]
+        )
+    ]

@@ -1,0 +1,231 @@
+"""Each optimizer's steps on both sides, and its learning rate as a curve over the run."""
+
+import bisect
+import itertools
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from samerun.evidence.epochs import training_loaders
+from samerun.findings import Location
+from samerun.record import schema
+from samerun.record.run import Run, Runs
+
+# Rates are compared as shares of their peak.
+_RATE_SLACK = 0.03
+_STEP_SLACK = 1.5
+_ANNEALED = 0.15
+
+
+@dataclass
+class Course:
+    """One optimizer's steps on the first replica."""
+
+    run: Run
+    optimizer: schema.Optimizer
+
+    @cached_property
+    def steps(self) -> list[schema.Step]:
+        return self.run.first.steps_of(self.optimizer.id)
+
+    @property
+    def count(self) -> int:
+        return self.steps[-1].count + 1
+
+    @cached_property
+    def batches(self) -> list[int]:
+        """Samples in each of the first steps, over all replicas."""
+        by_rank = [stream.steps_of(self.optimizer.id)[:256] for stream in self.run.replicas]
+        sizes = [sum(step.batch for step in steps) for steps in zip(*by_rank, strict=False)]
+        return [size * self.run.width // len(by_rank) for size in sizes if size]
+
+    @property
+    def global_batch(self) -> int:
+        return statistics.median_high(self.batches or [0])
+
+    @cached_property
+    def rates(self) -> list[float]:
+        """Of the group whose rate is highest, since groups move together."""
+        groups = min(len(step.rates) for step in self.steps)
+        group = max(range(groups), key=lambda number: max(step.rates[number] for step in self.steps), default=None)
+        return [0.0 if group is None else step.rates[group] for step in self.steps]
+
+    @property
+    def peak(self) -> float:
+        return max(self.rates)
+
+    @cached_property
+    def shape(self) -> list[float]:
+        return [rate / self.peak if self.peak > 0 else 0.0 for rate in self.rates]
+
+    @cached_property
+    def progress(self) -> list[float]:
+        return [(step.count + 0.5) / self.count for step in self.steps]
+
+    @property
+    def is_constant(self) -> bool:
+        return min(self.rates) == self.peak
+
+    @property
+    def warmup(self) -> int | None:
+        """Steps until the rate first stops rising. None if it was still rising when the observation ended."""
+        top = next(place for place, rate in enumerate(self.rates) if rate >= 0.9999 * self.peak)
+        if top == len(self.rates) - 1 and top and not self.run.finished:
+            return None
+        # A ramp that starts at zero has its peak one step after it.
+        return self.steps[top].count + (self.rates[0] > 0) if top else 0
+
+    @property
+    def anneals(self) -> bool:
+        """It falls smoothly to its end, which means that it was given the run's length."""
+        tail = self.shape[self.shape.index(max(self.shape)) :]
+        return self.shape[-1] < _ANNEALED and all(one - two < 0.45 for one, two in itertools.pairwise(tail))
+
+    @property
+    def scheduler(self) -> schema.Scheduler | None:
+        return self.run.first.scheduler_of(self.optimizer.id)
+
+    @property
+    def ticks_per_step(self) -> float | None:
+        counted = [step for step in self.steps if step.ticks is not None]
+        if len(counted) < 2:
+            return None
+        return ((counted[-1].ticks or 0) - (counted[0].ticks or 0)) / (counted[-1].count - counted[0].count or 1)
+
+    @property
+    def location(self) -> Location | None:
+        sites = [self.scheduler.site] if self.scheduler else []
+        return self.run.first.location(*sites, self.optimizer.site, self.optimizer.step_site)
+
+    def points(self, values: list[float] | None = None, most: int = 200) -> list[list[float]]:
+        pairs = zip(self.steps, self.rates if values is None else values, strict=True)
+        points = [[step.samples * self.run.width, value] for step, value in pairs]
+        return [*points[: -1 : len(points) // most + 1], points[-1]]
+
+
+@dataclass
+class Pair:
+    reference: Course
+    candidate: Course
+
+    @cached_property
+    def batch_ratio(self) -> float | None:
+        """None where the samples could not be counted."""
+        own, theirs = self.candidate.global_batch, self.reference.global_batch
+        if not own or not theirs:
+            return None
+        ratio = own / theirs * sample_axis_correction(self.reference.run, self.candidate.run)
+        # Batches that are filled to a budget of tokens vary, and only their mean says anything.
+        if any(len(set(course.batches)) > 3 for course in (self.reference, self.candidate)):
+            ratio = statistics.fmean(self.candidate.batches) / statistics.fmean(self.reference.batches)
+            return 1.0 if 0.8 < ratio < 1.25 else ratio
+        return ratio
+
+    @property
+    def finished(self) -> bool:
+        return self.reference.run.finished and self.candidate.run.finished
+
+    @property
+    def follows_a_metric(self) -> bool:
+        schedulers = (self.reference.scheduler, self.candidate.scheduler)
+        return any(scheduler and "Plateau" in scheduler.name for scheduler in schedulers)
+
+    @cached_property
+    def shapes_agree(self) -> bool:
+        """At equal shares of the run, give or take a step of the coarser side."""
+        slack = _STEP_SLACK / min(self.reference.count, self.candidate.count)
+        for one, other in ((self.reference, self.candidate), (self.candidate, self.reference)):
+            for at, rate in zip(one.progress, one.shape, strict=True):
+                low, high = bisect.bisect_left(other.progress, at - slack), bisect.bisect(other.progress, at + slack)
+                near = other.shape[max(low - (high == low), 0) : high + (high == low)]
+                # Before its first step, a side that warms up is anywhere between zero and its first rate.
+                near += [0.0] * (bool(other.warmup) and at < slack)
+                edge = abs(other.shape[-1] - other.shape[-2]) if at > 1 - slack and len(other.shape) > 1 else 0.0
+                if not min(near) - _RATE_SLACK - edge <= rate <= max(near) + _RATE_SLACK:
+                    return False
+        return True
+
+    @property
+    def tick_ratio(self) -> float | None:
+        """How much faster the candidate's scheduler advances for each optimizer step."""
+        own, theirs = self.candidate.ticks_per_step, self.reference.ticks_per_step
+        return own / theirs if own is not None and theirs else None
+
+    @cached_property
+    def pace_differs(self) -> bool:
+        """The scheduler is stepped at another rate per sample, and a length that ignores the run is not why."""
+        ticks, batch = self.tick_ratio, self.batch_ratio or 1.0
+        if ticks is None or 0.75 < ticks / batch < 1.33 or self.follows_a_metric:
+            return False
+        if not 0.75 < ticks < 1.33:
+            return True
+        return self.finished and not self.reference.anneals and not self.only_warmup_differs
+
+    @property
+    def warmup_shares(self) -> tuple[float, float] | None:
+        """The reference's and the candidate's, where they differ."""
+        theirs, own = self.reference.warmup, self.candidate.warmup
+        if theirs is None or own is None or not self.finished:
+            return None
+        shares = theirs / self.reference.count, own / self.candidate.count
+        slack = _STEP_SLACK / min(self.reference.count, self.candidate.count)
+        return shares if abs(shares[0] - shares[1]) > max(slack, 0.15 * max(shares)) else None
+
+    @property
+    def ends_differ(self) -> bool:
+        """One side stops short of the other's last rate, or reaches it with much of the run to go."""
+        ends = self.reference.shape[-1], self.candidate.shape[-1]
+        courses = (self.reference, self.candidate)
+        stride = max((abs(c.shape[-1] - c.shape[-2]) for c in courses if len(c.shape) > 1), default=0.0)
+        if abs(ends[0] - ends[1]) > 2 * _RATE_SLACK + _STEP_SLACK * min(stride, 0.1):
+            return True
+        landed = [_landing(course, max(ends) + _RATE_SLACK) for course in courses]
+        return abs(landed[0] - landed[1]) > 0.15 + _STEP_SLACK / min(course.count for course in courses)
+
+    @property
+    def only_warmup_differs(self) -> bool:
+        """A decay that starts from the warm-up's end, such as the inverse square root, moves with it."""
+        if self.warmup_shares is None:
+            return False
+        flat = self.reference.shape[-1] > 0.97
+        return not self.ends_differ or flat or (not self.reference.anneals and _is_power_law(self.reference))
+
+    def picture(self) -> dict[str, Any]:
+        series = {"reference": self.reference.points(), "candidate": self.candidate.points()}
+        return {"title": "learning rate", "x": "samples", "series": series}
+
+
+def _landing(course: Course, level: float) -> float:
+    after_peak = range(course.shape.index(max(course.shape)), len(course.shape))
+    return next((course.progress[place] for place in after_peak if course.shape[place] <= level), 1.0)
+
+
+def _is_power_law(course: Course) -> bool:
+    warmup = course.warmup or 1
+    return abs(course.shape[-1] - (warmup / course.count) ** 0.5) < 2 * _RATE_SLACK
+
+
+def sample_axis_correction(reference: Run, candidate: Run) -> float:
+    """Rows were counted along the first axis. Where only another axis differs, that one holds the samples."""
+    shapes = [
+        [b.shape for loader in training_loaders(run)[:1] for b in loader[0].first.batches[:8]]
+        for run in (reference, candidate)
+    ]
+    if not all(shapes) or any(len(set(map(tuple, side))) > 2 for side in shapes):
+        return 1.0
+    theirs, own = shapes[0][0], shapes[1][0]
+    if len(theirs) < 2 or len(own) != len(theirs) or theirs[0] != own[0] or theirs[2:] != own[2:] or not theirs[1]:
+        return 1.0
+    return own[1] / theirs[1]
+
+
+def courses(run: Run) -> list[Course]:
+    return [Course(run, optimizer) for optimizer in run.first.optimizers.values() if run.first.steps_of(optimizer.id)]
+
+
+def pairs(runs: Runs) -> Iterator[Pair]:
+    if runs.reference is not None:
+        for reference, candidate in zip(courses(runs.reference), courses(runs.candidate), strict=False):
+            yield Pair(reference, candidate)

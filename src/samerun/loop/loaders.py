@@ -1,0 +1,216 @@
+"""Follows DataLoaders: their passes, and each fetch, in loader workers too."""
+
+import collections
+import numbers
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samerun.inject.frames import Stack, is_users, user_stack
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop.batches import Batch, Pass, feed, rows_of
+from samerun.loop.signals import PerReplica, Signal, thread
+from samerun.loop.tensors import tensors_in
+
+
+@dataclass
+class Fetch:
+    """One call for a batch. It travels with the batch, so what a worker noted reaches the training process."""
+
+    indices: list[int] | None
+    # False where the data set yields whole batches.
+    by_sample: bool
+    size: int = 0
+    notes: dict[str, Any] = field(default_factory=dict)
+    data: Any = None
+
+    def pin_memory(self) -> "Fetch":
+        self.data = torch.utils.data._utils.pin_memory.pin_memory(self.data)
+        return self
+
+
+class Collation:
+    """Lets the replay change a batch's samples before they are collated, in the training process."""
+
+    def pack(self, samples: Any) -> Any:
+        raise NotImplementedError
+
+    def collate(self, fetch: Fetch, source: Pass, collate: Call) -> Any:
+        raise NotImplementedError
+
+
+class _Collate:
+    def __init__(self, function: Call) -> None:
+        self.function = function
+
+    def __call__(self, samples: Any) -> Any:
+        fetch: Fetch | None = thread.fetch
+        if fetch is None:
+            return self.function(samples)
+        fetch.size = len(samples) if fetch.by_sample else 0
+        collating(fetch, samples)
+        return self.function(samples) if collation is None else collation.pack(samples)
+
+
+class _Outer:
+    """A framework's loader that reads ahead of the script, through a DataLoader of its own."""
+
+    def __init__(self, source: Pass) -> None:
+        self.source = source
+        self.fetches: collections.deque[Fetch] = collections.deque()
+
+
+pass_begun: Signal[[Pass]] = Signal()
+pass_ended: Signal[[Pass]] = Signal()
+collating: Signal[[Fetch, Any]] = Signal()
+collation: Collation | None = None
+# Asked before each batch: the pass ends there, as if it had run out, when one says so.
+ends_early: list[Callable[[Pass], bool]] = []
+
+_built_at = WeakIdKeyDictionary()
+_built_for: dict[tuple[int, type], Stack] = {}
+_sources = WeakIdKeyDictionary()
+_outers: PerReplica[list[_Outer]] = PerReplica(list)
+
+
+def _build(call: Call, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    call(loader, *args, **kwargs)
+    dataset = loader.dataset
+    if type(dataset).__name__ == "IterableDatasetShard":
+        dataset = dataset.dataset
+    key = id(dataset), type(dataset)
+    # Frameworks rebuild a loader around its data set; the user's own line is where its batch size is set.
+    if key not in _built_for or _called_by_user():
+        _built_for[key] = user_stack()
+    _built_at[loader] = _built_for[key]
+
+
+def _called_by_user() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame is not None and not is_users(frame):
+        if frame.f_code.co_name not in ("_build", "wrapper", "__init__"):
+            return False
+        frame = frame.f_back
+    return True
+
+
+def _begin(loader: Any, iterator: Any, dispatched: bool = False) -> Pass:
+    source = Pass(feed().passes_begun, loader, _built_at.get(loader, ()), user_stack(), dispatched)
+    source.iterator = weakref.ref(iterator)
+    feed().begin(source)
+    pass_begun(source)
+    return source
+
+
+def _end(source: Pass) -> None:
+    if not source.complete:
+        source.complete = True
+        pass_ended(source)
+
+
+def _follow(iterator: Any, loader: Any) -> None:
+    if thread.fetch is None:
+        _sources[iterator] = _outers()[-1] if _outers() else _begin(loader, iterator)
+
+
+def _start_iterator(call: Call, iterator: Any, /, loader: Any) -> None:
+    _follow(iterator, loader)
+    call(iterator, loader)
+    if iterator in _sources:
+        iterator._collate_fn = _Collate(iterator._collate_fn)
+
+
+def _restart_iterator(call: Call, iterator: Any, /, loader: Any, first_iter: bool = False) -> None:
+    if not first_iter:
+        _follow(iterator, loader)
+    call(iterator, loader, first_iter)
+
+
+def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
+    if not isinstance(fetcher.collate_fn, _Collate):
+        return call(fetcher, index)
+    listed = index.tolist() if hasattr(index, "tolist") else index
+    numbered = isinstance(listed, list) and all(isinstance(i, numbers.Integral | torch.Tensor) for i in listed)
+    fetch = Fetch([int(i) for i in listed] if numbered else None, fetcher.auto_collation)
+    outer, thread.fetch = thread.fetch, fetch
+    try:
+        fetch.data = call(fetcher, index)
+    finally:
+        thread.fetch = outer
+    return fetch
+
+
+def _next(call: Call, iterator: Any, /) -> Any:
+    owner: Pass | _Outer | None = _sources.get(iterator)
+    if owner is None:
+        return call(iterator)
+    source = owner.source if isinstance(owner, _Outer) else owner
+    try:
+        if owner is source:
+            feed().asking(source)
+        if any(asked(source) for asked in ends_early):
+            raise StopIteration
+        fetch = call(iterator)
+    except StopIteration:
+        if owner is source:
+            _end(source)
+        raise
+    if not isinstance(fetch, Fetch):
+        return fetch
+    data, fetch.data = fetch.data if collation is None else collation.collate(fetch, source, _own(iterator)), None
+    if isinstance(owner, _Outer):
+        owner.fetches.append(fetch)
+    else:
+        _deliver(source, fetch, data)
+    return data
+
+
+def _own(iterator: Any) -> Call:
+    function: Call = iterator._collate_fn.function
+    return function
+
+
+def _deliver(source: Pass, fetch: Fetch | None, data: Any) -> None:
+    batch = Batch(0, source) if fetch is None else Batch(fetch.size, source, fetch.indices, fetch.notes)
+    if not batch.size:
+        batch.rows = rows_of([tensor for _, tensor in tensors_in(data)])
+        batch.shape = tuple(batch.rows[0].shape) if batch.rows else ()
+        batch.size = len(batch.indices) if batch.indices else batch.shape[0] if batch.shape else 1
+    feed().deliver(batch, data)
+
+
+def _iterate_outer(call: Call, loader: Any, /) -> Iterator[Any]:
+    inner = call(loader)
+    dispatched = type(loader).__name__ == "DataLoaderDispatcher" and loader.state.num_processes > 1
+    outer = _Outer(_begin(getattr(loader, "base_dataloader", loader), inner, dispatched))
+    while True:
+        feed().asking(outer.source)
+        _outers().append(outer)
+        try:
+            data = next(inner)
+        except StopIteration:
+            _end(outer.source)
+            return
+        finally:
+            _outers().pop()
+        if dispatched:
+            outer.fetches.clear()
+        _deliver(outer.source, outer.fetches.popleft() if outer.fetches else None, data)
+        yield data
+
+
+def install() -> None:
+    loader, fetch = "torch.utils.data.dataloader", "torch.utils.data._utils.fetch"
+    intercept(f"{loader}:DataLoader.__init__", Layer.PROBE, _build)
+    intercept(f"{loader}:_BaseDataLoaderIter.__init__", Layer.PROBE, _start_iterator)
+    intercept(f"{loader}:_BaseDataLoaderIter._reset", Layer.PROBE, _restart_iterator)
+    intercept(f"{loader}:_BaseDataLoaderIter.__next__", Layer.PROBE, _next)
+    intercept(f"{fetch}:_MapDatasetFetcher.fetch", Layer.PROBE, _fetch)
+    intercept(f"{fetch}:_IterableDatasetFetcher.fetch", Layer.PROBE, _fetch)
+    intercept("accelerate.data_loader:DataLoaderShard.__iter__", Layer.PROBE, _iterate_outer)
+    intercept("accelerate.data_loader:DataLoaderDispatcher.__iter__", Layer.PROBE, _iterate_outer)

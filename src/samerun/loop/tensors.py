@@ -1,0 +1,70 @@
+"""Reaching the tensors in nested values, sharded or not."""
+
+import ctypes
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_DEEPEST = 6
+
+
+def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in `value`, with the path that leads to it."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif depth < _DEEPEST:
+        for key, child in children(value):
+            yield from tensors_in(child, f"{path}.{key}" if path else str(key), depth + 1)
+
+
+def children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return []
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_sharded(tensor: Any) -> bool:
+    if is_distributed(tensor):
+        return not all(placement.is_replicate() for placement in tensor.placements)
+    return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
+
+
+def local(tensor: Any) -> Tensor:
+    """This process's part of a tensor, dense and outside autograd. Makes no collective call."""
+    part: Tensor = tensor._local_tensor.detach() if is_distributed(tensor) else tensor.detach()
+    return part.to_dense() if part.is_sparse else part
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor))
+
+
+def strided(tensor: Tensor, most: int) -> Tensor:
+    """At most `most` elements, from all over the tensor."""
+    flat = tensor.reshape(-1)
+    # An odd stride does not fall into step with rows whose length is a power of two.
+    return flat if len(flat) <= most else flat[:: len(flat) // most | 1][:most]
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The values in row order. Unlike `.numpy()`, this leaves the tensor's storage resizable."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if not tensor.numel():
+        return memoryview(b"")
+    block: Any = (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(tensor.data_ptr())
+    block.owner = tensor
+    return memoryview(block).cast("B")

@@ -1,0 +1,26 @@
+"""Observes a training process, and writes its record. It judges nothing, and changes no result."""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from samerun.inject.imports import when_imported
+from samerun.inject.intercept import together
+
+
+def install(options: Mapping[str, Any]) -> None:
+    """Record into `options["folder"]`, once the script imports torch.
+
+    Under `check`, `options["checking"]` is true: the process then stands still after `options["samples"]`
+    samples, a fault in the probe is an error, and tracebacks go to the folder `options["diagnostics"]`.
+    """
+
+    def attach(torch: ModuleType) -> None:
+        with together():
+            from samerun.probe import collectives, draws, ending, evaluation, recorder, samples, steps, weights
+
+            recorder.configure(options)
+            for part in (collectives, weights, samples, draws, steps, evaluation, ending):
+                part.install()
+
+    when_imported("torch", attach)

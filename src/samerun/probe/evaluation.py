@@ -1,0 +1,172 @@
+"""Records how ranks combine their results during and after an evaluation pass."""
+
+import collections
+import contextlib
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from samerun.loop import batches, steps
+from samerun.loop.batches import Batch, feed, rows_of
+from samerun.loop.signals import position
+from samerun.loop.tensors import children, raw_bytes
+from samerun.probe import collectives, samples
+from samerun.probe.recorder import guarded, recorder
+from samerun.record import schema
+
+# For each collective that combines values: the place and name of the argument that a rank gives.
+_COMBINING = {
+    "all_reduce": (0, "tensor"),
+    "all_reduce_coalesced": (0, "tensors"),
+    "reduce": (0, "tensor"),
+    "all_gather": (1, "tensor"),
+    "all_gather_into_tensor": (1, "input_tensor"),
+    "all_gather_single": (1, "input_tensor"),
+    "all_gather_object": (1, "obj"),
+    "gather": (0, "tensor"),
+    "gather_object": (0, "obj"),
+    "send": (0, "tensor"),
+    "recv": (0, "tensor"),
+}
+_SUMS = frozenset({"sum", "mean", "count_nonzero", "bincount"})
+_MOST_WINDOWS = 128
+_MOST_LOOSE_WINDOWS = 4
+_MOST_EVENTS = 24
+_MOST_COUNTS = 16
+
+
+class _Window:
+    """From an evaluation's first batch to the next backward pass."""
+
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self.opened = 0
+        self.events: collections.deque[schema.Event] = collections.deque(maxlen=_MOST_EVENTS)
+        self.uses: list[schema.RowUse] = []
+        self.watch: _RowWatch | None = None
+
+
+class _RowWatch(TorchFunctionMode):
+    """Whether padded rows count depends on what the script does with a gather's result: cut it, or sum it."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if args and isinstance(args[0], Tensor) and isinstance(result, Tensor):
+            _note_use(getattr(func, "__name__", ""), args[0], result)
+        return result
+
+
+@guarded
+def _note_use(name: str, given: Tensor, result: Tensor) -> None:
+    window = recorder().state(_Window)
+    if window.step is None or given.is_nested or not given.dim() or len(window.uses) >= 4 * _MOST_EVENTS:
+        return
+    if name in _SUMS and (result.dim() == 0 or len(result) != len(given)):
+        use = schema.RowUse(window.step, len(given), None)
+    elif name not in _SUMS and result.dim() and len(result) < len(given) and result.numel() < given.numel():
+        use = schema.RowUse(window.step, len(given), len(result))
+    else:
+        return
+    if use not in window.uses:
+        window.uses.append(use)
+
+
+def _stop_watching() -> None:
+    """Before any module runs: a function mode turns off fast paths, and so would change its result."""
+    window = recorder().state(_Window)
+    if window.watch is not None:
+        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        for mode in reversed(modes):
+            if mode is not window.watch:
+                torch._C._push_on_torch_function_stack(mode)
+        window.watch = None
+
+
+@guarded
+def close_window() -> None:
+    window = recorder().state(_Window)
+    if window.step is not None:
+        _stop_watching()
+        for event in (*window.events, *window.uses):
+            recorder().add(event)
+        window.step, window.uses = None, []
+        window.events.clear()
+
+
+@guarded
+def _forward(forward: steps.Forward) -> None:
+    _stop_watching()
+    if forward.with_gradients and forward.module.training:
+        return
+    window = recorder().state(_Window)
+    uses = {source.queue[0].use for source in feed().passes if source.queue and source.evaluates}
+    loose = "evaluated" not in uses and not (forward.with_gradients or forward.module.training)
+    if window.step is None and window.opened < _MOST_WINDOWS and (loose or "evaluated" in uses):
+        window.step, window.opened = position().steps, window.opened + 1
+    if loose and window.step is not None and window.opened <= _MOST_LOOSE_WINDOWS:
+        if rows := rows_of([tensor for _, tensor in forward.inputs]):
+            samples.write(Batch(len(rows[0]), rows=rows, shape=tuple(rows[0].shape), stack=forward.stack), False)
+
+
+def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str) -> Any:
+    return args[place] if place < len(args) else kwargs.get(name)
+
+
+def _digest(value: Any) -> int | None:
+    if type(value) is Tensor and value.layout is torch.strided:
+        return zlib.crc32(raw_bytes(value))
+    return None
+
+
+def _whole_numbers(value: Any, depth: int = 0) -> list[int]:
+    if type(value) is Tensor and value.layout is torch.strided and not value.is_complex():
+        value = value.detach().reshape(-1).tolist() if value.numel() <= _MOST_COUNTS else []
+    if isinstance(value, int | float):
+        return [int(value)] if 1 < value < 2**53 and value == int(value) else []
+    members = children(value) if depth < 3 else []
+    return (
+        [n for _, member in members for n in _whole_numbers(member, depth + 1)] if len(members) <= _MOST_COUNTS else []
+    )
+
+
+@guarded
+def _combining(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    window = recorder().state(_Window)
+    if window.step is None or name not in _COMBINING:
+        return
+    _stop_watching()
+    given = _argument(args, kwargs, *_COMBINING[name])
+    event = schema.Reduction(window.step, name, recorder().status.site, _digest(given))
+    event.counts = _whole_numbers(given) if "gather" not in name or _is_scalar(given) else []
+    with contextlib.suppress(TypeError):
+        event.rows = len(given)
+    window.events.append(event)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+@guarded
+def _combined(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    window = recorder().state(_Window)
+    if window.step is not None and "gather" in name and window.watch is None:
+        window.watch = _RowWatch()
+        torch._C._push_on_torch_function_stack(window.watch)
+
+
+@guarded
+def _delivered(batch: Batch) -> None:
+    _stop_watching()
+
+
+def install() -> None:
+    steps.forward_begins.connect(_forward)
+    steps.backward_begins.connect(close_window)
+    batches.delivered.connect(_delivered)
+    collectives.begins.connect(_combining)
+    collectives.ended.connect(_combined)

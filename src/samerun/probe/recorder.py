@@ -1,0 +1,176 @@
+"""One replica's record file, opened once the process turns out to train."""
+
+import collections
+import functools
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from samerun.inject.frames import Stack
+from samerun.loop.signals import PerReplica, position, thread
+from samerun.record import schema
+from samerun.record.redaction import redact
+from samerun.record.writer import Writer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_MOST_DEFERRED = 1024
+_MOST_SITES = 20_000
+_FLUSH_SECONDS = 0.5
+
+
+@dataclass
+class Options:
+    folder: Path = Path()
+    checking: bool = False
+    samples: int = 0
+    diagnostics: Path | None = None
+
+
+options = Options()
+
+
+def configure(given: Mapping[str, Any]) -> None:
+    options.folder = Path(given["folder"])
+    options.checking = bool(given.get("checking"))
+    options.samples = int(given.get("samples", 0))
+    options.diagnostics = Path(given["diagnostics"]) if "diagnostics" in given else None
+    os.register_at_fork(after_in_child=_start_afresh)
+
+
+def _number(variable: str) -> int | None:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdigit() else None
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.status = schema.Status()
+        self.off = False
+        self.replica = thread.replica
+        self._writer: Writer | None = None
+        self._early: list[schema.Event] = []
+        self._sites: dict[Stack, int] = {}
+        self._deferred: collections.deque[Callable[[], None]] = collections.deque()
+        self._flushed = 0.0
+        self._states: dict[type, Any] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None
+
+    def state(self, kind: type[T]) -> T:
+        """A part of the probe keeps its state here, so that a forked child starts without it."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return self._states[kind]  # type: ignore[no-any-return]
+
+    def site(self, stack: Stack) -> int:
+        if stack not in self._sites:
+            if not stack or len(self._sites) >= _MOST_SITES:
+                return schema.NO_SITE
+            self._sites[stack] = len(self._sites)
+            self.add(schema.Site(self._sites[stack], list(stack)))
+        return self._sites[stack]
+
+    def add(self, event: schema.Event) -> None:
+        if self._writer is None:
+            self._early.append(event)
+        else:
+            self._writer.add(event)
+
+    def note(self, topic: str, text: str) -> None:
+        self.add(schema.Note(topic, text))
+
+    def when_read(self, tensors: list[Tensor], use: Callable[[list[Tensor]], None]) -> None:
+        """Pass on copies on the host. Reading a lazy device runs its graph and would hide its faults, so that waits."""
+        if not any(tensor.device.type == "xla" for tensor in tensors):
+            use([tensor.cpu() for tensor in tensors])
+            return
+        kept = [tensor.detach().clone() for tensor in tensors]
+        self._deferred.append(lambda: use([tensor.cpu() for tensor in kept]))
+        if len(self._deferred) > _MOST_DEFERRED:
+            self._deferred.popleft()()
+
+    def read_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
+
+    def sync(self, *, urgent: bool = False) -> None:
+        """Bring the file up to date. Under `record`, events wait for up to half a second unless it is urgent."""
+        if self._writer is None:
+            self._writer = self._open()
+        now = time.monotonic()
+        if urgent or options.checking or now - self._flushed > _FLUSH_SECONDS:
+            self._flushed = now
+            self._writer.flush()
+        here = position.instances.get(self.replica)
+        if here is not None:
+            self.status.steps, self.status.backwards, self.status.samples = here.steps, here.backwards, here.samples
+        self._writer.set_status(self.status)
+
+    def _open(self) -> Writer:
+        writer = Writer(options.folder, f"process-{os.getpid()}")
+        writer.add(
+            schema.Process(
+                pid=os.getpid(),
+                host=socket.gethostname(),
+                started=time.time(),
+                command=redact(sys.argv),
+                torch=str(torch.__version__),
+                rank=_number("RANK"),
+                world=_number("WORLD_SIZE"),
+                restart=_number("TORCHELASTIC_RESTART_COUNT") or 0,
+                replica=self.replica,
+            )
+        )
+        for event in self._early:
+            writer.add(event)
+        self._early.clear()
+        return writer
+
+    def give_up(self, error: Exception) -> None:
+        """Training goes on without the probe."""
+        self.off = True
+        reason = f"{type(error).__name__}: {error.strerror}" if isinstance(error, OSError) else type(error).__name__
+        print(f"samerun: recording stopped in process {os.getpid()} ({reason}); training goes on", file=sys.stderr)
+        if options.checking:
+            traceback.print_exception(error)
+        try:
+            self.note("fault", f"the probe turned itself off at step {position().steps} ({reason})")
+            self.status.ended = "off"
+            self.sync(urgent=True)
+        except (OSError, ValueError):
+            pass
+
+
+recorder = PerReplica(Recorder)
+
+
+def _start_afresh() -> None:
+    recorder.instances.clear()
+
+
+def guarded(observe: Callable[P, T]) -> Callable[P, T | None]:
+    """A fault in `observe` turns the probe off, and never reaches the script."""
+
+    @functools.wraps(observe)
+    def safely(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        if recorder().off:
+            return None
+        try:
+            return observe(*args, **kwargs)
+        except Exception as error:
+            recorder().give_up(error)
+            return None
+
+    return safely

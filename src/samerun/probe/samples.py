@@ -1,0 +1,171 @@
+"""Records loaders' passes, and which samples are trained on and evaluated."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samerun.inject.frames import user_stack
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop import batches, loaders
+from samerun.loop.batches import Batch, Pass
+from samerun.loop.loaders import Fetch
+from samerun.loop.signals import position
+from samerun.loop.tensors import is_readable, local
+from samerun.probe import fingerprints
+from samerun.probe.draws import fetch_draws
+from samerun.probe.recorder import guarded, recorder
+from samerun.record import schema
+from samerun.record.columns import pack
+
+# What bounds the record of a long run. Later passes keep their first batch, which shows a repeated order.
+_MOST_SAMPLES = {True: 40_000, False: 20_000}
+_MOST_COARSE = 4096
+_MOST_PASSES = 256
+_MOST_BATCHES_WITH_DRAWS = 512
+
+_samplers_built_at = WeakIdKeyDictionary()
+
+
+class _Seen:
+    def __init__(self) -> None:
+        self.samples = {True: 0, False: 0}
+        self.batches = 0
+        self.in_pass: dict[int, int] = {}
+        self.recorded: set[int] = set()
+
+
+def _samplers(loader: Any) -> Iterator[Any]:
+    pending = [getattr(loader, "batch_sampler", None) or getattr(loader, "sampler", None)]
+    for _ in range(8):
+        if pending and (sampler := pending.pop()) is not None:
+            yield sampler
+            inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler", "_sampler"))
+            pending.extend(found for found in inner if found is not None)
+
+
+def _length(dataset: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return None if isinstance(dataset, IterableDataset) else len(dataset)
+    return None
+
+
+@guarded
+def _begin(source: Pass) -> None:
+    if source.number >= _MOST_PASSES:
+        return
+    record, loader = recorder(), source.loader
+    base, _ = fingerprints.behind_subsets(loader.dataset)
+    samplers = list(_samplers(loader))
+    built = [
+        _samplers_built_at[s] for s in samplers if isinstance(s, torch.utils.data.Sampler) and s in _samplers_built_at
+    ]
+    record.state(_Seen).in_pass[source.number] = 0
+    record.add(
+        schema.Pass(
+            id=source.number,
+            step=position().steps,
+            loader_site=record.site(source.built_at),
+            site=record.site(source.iterated_at),
+            iterable=isinstance(loader.dataset, IterableDataset),
+            length=_length(base),
+            own_length=_length(loader.dataset),
+            batches=None if isinstance(loader.dataset, IterableDataset) else _length(loader),
+            dataset=fingerprints.dataset_digest(base),
+            shuffles=any(getattr(s, "shuffle", None) is True or "Random" in type(s).__name__ for s in samplers),
+            replacement=any(getattr(sampler, "replacement", None) is True for sampler in samplers),
+            workers=loader.num_workers,
+            dispatched=source.dispatched,
+            sampler_site=record.site(built[0]) if built else schema.NO_SITE,
+        )
+    )
+
+
+@guarded
+def _end(source: Pass) -> None:
+    seen = recorder().state(_Seen).in_pass
+    if source.number in seen:
+        recorder().add(schema.PassEnd(source.number, seen[source.number]))
+
+
+@guarded
+def _collating(fetch: Fetch, samples: Any) -> None:
+    worker = get_worker_info()
+    fetch.notes["worker"] = worker and worker.id
+    # A worker cannot know whether its batch is for training, and does its share of the work in parallel.
+    if fetch.by_sample and (worker or not _is_full(True) or not torch.is_grad_enabled()):
+        fetch.notes["columns"] = fingerprints.sample_columns(samples)
+
+
+def _is_full(training: bool) -> bool:
+    return recorder().state(_Seen).samples[training] >= _MOST_SAMPLES[training]
+
+
+@guarded
+def _delivered(batch: Batch) -> None:
+    record = recorder()
+    record.status.batches += 1
+    in_pass = record.state(_Seen).in_pass
+    if batch.source is not None and batch.source.number in in_pass:
+        in_pass[batch.source.number] += batch.size
+    if record.is_open and record.status.batches % 16 == 0:
+        record.sync()
+
+
+def write(batch: Batch, training: bool) -> None:
+    record, source = recorder(), batch.source
+    seen = record.state(_Seen)
+    if source is not None and source.number not in seen.in_pass:
+        return
+    if _is_full(training) and (source is None or source.number in seen.recorded):
+        return
+    event = schema.Samples(
+        source=source and source.number,
+        step=position().steps,
+        size=batch.size,
+        window=position().backwards,
+        training=training,
+        shape=list(batch.shape),
+        site=record.site(batch.stack),
+        worker=batch.notes.get("worker"),
+        seeded=bool(batch.notes.get("seeded")),
+    )
+    if source is not None:
+        seen.recorded.add(source.number)
+        event.indices = fingerprints.behind_subsets(source.loader.dataset, batch.indices)[1]
+    if seen.batches < _MOST_BATCHES_WITH_DRAWS:
+        event.draws = fetch_draws(batch.notes)
+    with_coarse = training and seen.samples[training] < _MOST_COARSE
+    seen.samples[training] += batch.size
+    seen.batches += training
+
+    def finish(columns: list[list[fingerprints.Digests]]) -> None:
+        if all(len(column) == batch.size for column in columns):
+            event.fields = [pack([exact for exact, _ in column]) for column in columns]
+            event.coarse = [pack([coarse for _, coarse in column]) for column in columns if with_coarse]
+        record.add(event)
+
+    rows: list[Tensor] = [local(tensor) for tensor in batch.rows if is_readable(tensor)]
+    if rows:
+        record.when_read(rows, lambda tensors: finish(fingerprints.row_columns(tensors)))
+    else:
+        finish(batch.notes.get("columns", []))
+
+
+def _build_sampler(call: Call, sampler: Any, /, *args: Any, **kwargs: Any) -> None:
+    _samplers_built_at[sampler] = user_stack(skip_constructors_of=sampler)
+    call(sampler, *args, **kwargs)
+
+
+def install() -> None:
+    loaders.pass_begun.connect(_begin)
+    loaders.pass_ended.connect(_end)
+    loaders.collating.connect(_collating)
+    batches.delivered.connect(_delivered)
+    batches.trained.connect(guarded(lambda batch: write(batch, True)))  # type: ignore[arg-type]
+    batches.evaluated.connect(guarded(lambda batch: write(batch, False)))  # type: ignore[arg-type]
+    intercept("torch.utils.data:DistributedSampler.__init__", Layer.PROBE, _build_sampler)

@@ -1,0 +1,159 @@
+"""Records optimizer steps, gradient clipping, and how the first backward passes were made."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samerun.inject.frames import Stack, user_stack
+from samerun.loop import clipping, steps
+from samerun.loop.signals import position
+from samerun.probe import optimizers
+from samerun.probe.measures import Measurement
+from samerun.probe.recorder import guarded, recorder
+from samerun.probe.weights import finite
+from samerun.record import schema
+
+# Every step is written up to this count, and as many again each time that the count doubles.
+_DENSE_STEPS = 2048
+_DENSE_MEASUREMENTS = 64
+_DESCRIBED_BACKWARDS = 16
+_MOST_RATES = 8
+
+
+@dataclass
+class _Followed:
+    number: int
+    steps: int = 0
+    samples: int = 0
+    backwards: int = 0
+    scheduler: schema.Scheduler | None = None
+    left_out: schema.Step | None = None
+
+
+class _Steps:
+    def __init__(self) -> None:
+        self.followed = WeakIdKeyDictionary()
+        self.count = 0
+        self.measurement: Measurement | None = None
+        self.clip: tuple[Any, schema.Clip] | None = None
+        self.forward: Stack = ()
+        self.wrapper: nn.Module | None = None
+        self.synchronised = False
+
+
+def _is_kept(count: int, dense: int) -> bool:
+    return count < dense or count % (1 << (count // dense).bit_length()) == 0
+
+
+@guarded
+def _before(optimizer: Optimizer) -> None:
+    record = recorder()
+    state = record.state(_Steps)
+    if optimizer not in state.followed:
+        state.followed[optimizer] = _Followed(state.count)
+        record.add(optimizers.describe(optimizer, state.count))
+        state.count += 1
+    if _is_kept(state.followed[optimizer].steps, _DENSE_MEASUREMENTS):
+        state.measurement = Measurement(optimizers.named_parameters(), steps.parameters_of(optimizer))
+
+
+@guarded
+def _after(optimizer: Optimizer) -> None:
+    record, here = recorder(), position()
+    state = record.state(_Steps)
+    followed: _Followed = state.followed[optimizer]
+    step = schema.Step(
+        index=here.steps,
+        optimizer=followed.number,
+        count=followed.steps,
+        samples=here.samples,
+        rates=[finite(float(group.get("lr") or 0)) or 0.0 for group in optimizer.param_groups[:_MOST_RATES]],
+        batch=here.samples - followed.samples,
+        micro_batches=here.micro_batch,
+    )
+    followed.steps, followed.samples = followed.steps + 1, here.samples
+    if found := optimizers.scheduler_of(optimizer):
+        scheduler, description = found
+        step.ticks, description.optimizer = int(scheduler.last_epoch), followed.number
+        if description != followed.scheduler:
+            followed.scheduler = description
+            record.add(description)
+    measurement, clip, state.measurement, state.clip = state.measurement, state.clip, None, None
+    followed.left_out = None
+    if measurement is not None:
+        if clip is not None:
+            _read_clip(step, *clip)
+        measurement.finish(step, detailed=step.count < 4 or step.count.bit_count() == 1)
+    elif _is_kept(step.count, _DENSE_STEPS):
+        record.add(step)
+    else:
+        followed.left_out = step
+
+
+def _read_clip(step: schema.Step, norm: Any, clip: schema.Clip) -> None:
+    step.clip = clip
+    # A sharded norm is left alone: reading it would be a collective call.
+    if type(norm) is Tensor and norm.numel() == 1:
+        recorder().when_read([norm.detach()], lambda read: setattr(clip, "norm", finite(read[0].item())))
+
+
+def write_last_steps() -> None:
+    """A long run leaves steps out, but never its last."""
+    for followed in recorder().state(_Steps).followed.values():
+        if followed.left_out is not None:
+            recorder().add(followed.left_out)
+            followed.left_out = None
+
+
+@guarded
+def _note_clip(norm: Any, limit: float, by_norm: bool) -> None:
+    state = recorder().state(_Steps)
+    # The first clip of a step sees the gradients as backward left them.
+    if state.clip is None:
+        state.clip = norm, schema.Clip(None, finite(limit), recorder().site(user_stack()))
+
+
+def _wrapper_called(wrapper: nn.Module) -> None:
+    if position().backwards < _DESCRIBED_BACKWARDS and torch.is_grad_enabled():
+        synchronised = inspect.getattr_static(wrapper, "require_backward_grad_sync", None)
+        if synchronised is not None:
+            state = recorder().state(_Steps)
+            state.wrapper, state.synchronised = wrapper, state.synchronised or synchronised
+
+
+def _forward(forward: steps.Forward) -> None:
+    state = recorder().state(_Steps)
+    if forward.with_gradients and not state.forward:
+        state.forward = forward.stack
+
+
+@guarded
+def _backward_begins() -> None:
+    record, stack = recorder(), user_stack()
+    state = record.state(_Steps)
+    record.status.inside, record.status.site = "backward", record.site(stack)
+    if position().backwards < _DESCRIBED_BACKWARDS:
+        through_wrapper = state.wrapper is not None
+        record.add(schema.Backward(record.status.site, record.site(state.forward), through_wrapper, state.synchronised))
+    state.forward, state.wrapper, state.synchronised = (), None, False
+    record.sync()
+
+
+def _backward_ended() -> None:
+    recorder().status.inside = ""
+
+
+def install() -> None:
+    optimizers.install()
+    steps.wrapper_called.connect(_wrapper_called)
+    steps.forward_begins.connect(_forward)
+    steps.backward_begins.connect(_backward_begins)
+    steps.backward_ended.connect(_backward_ended)
+    steps.gradients_ready.connect(_before)
+    steps.stepped.connect(_after)
+    clipping.clipped.connect(_note_clip)

@@ -1,0 +1,94 @@
+"""Records each model's weights as training begins, and whether they were loaded."""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samerun.inject.frames import Stack, user_stack
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop import models, steps
+from samerun.loop.models import Model
+from samerun.loop.tensors import is_readable, is_sharded, local, raw_bytes, strided
+from samerun.probe.recorder import guarded, recorder
+from samerun.record import schema
+
+_MOST_VALUES = 1 << 16
+
+# By module, since moving a model may replace its tensors.
+_loaded = WeakIdKeyDictionary()
+_loads = WeakIdKeyDictionary()
+
+
+class _Described:
+    def __init__(self) -> None:
+        # Model key -> whether it was being trained when it was described.
+        self.models: dict[str, bool] = {}
+
+
+def finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def describe(model: Model, training: bool) -> None:
+    """Again at its first training call, because weights may be loaded after a first evaluation."""
+    record = recorder()
+    described = record.state(_Described).models
+    if described.get(model.key, -1) >= training:
+        return
+    described[model.key] = training
+    weights, samples, names = [], [], {}
+    for name, tensor, module, is_parameter in model.tensors():
+        if not is_readable(tensor):
+            continue
+        own_name = name.rpartition(".")[2]
+        weight = schema.Weight(name, list(tensor.shape), 0, None, None, str(tensor.dtype).removeprefix("torch."))
+        weight.site = record.site(models.built_at(module, own_name))
+        weight.buffer, weight.frozen = not is_parameter, is_parameter and not tensor.requires_grad
+        weight.sharded, weight.loaded = is_sharded(tensor), own_name in _loaded.get(module, ())
+        weight.tied_to = names.get(id(tensor))
+        names.setdefault(id(tensor), name)
+        weights.append(weight)
+        samples.append(strided(local(tensor), _MOST_VALUES))
+    device = samples[0].device.type if samples else "cpu"
+    event = schema.Model(model.key, model.name, device, record.site(models.built_at(model.root)), weights)
+    stack, event.unexpected_keys = next((_loads[m] for _, m in model.modules() if m in _loads), ((), 0))
+    event.load_site = record.site(stack)
+
+    def finish(tensors: list[Tensor]) -> None:
+        for weight, values in zip(weights, tensors, strict=True):
+            weight.digest = zlib.crc32(raw_bytes(values))
+            if values.is_floating_point() and len(values) > 1:
+                deviation, mean = torch.std_mean(values.float())
+                weight.mean, weight.deviation = finite(mean.item()), finite(deviation.item())
+        record.add(event)
+
+    record.when_read(samples, finish)
+
+
+@guarded
+def _note_load(module: nn.Module, outcome: Any, stack: Stack) -> None:
+    missing = set(getattr(outcome, "missing_keys", ()))
+    for prefix, part in module.named_modules():
+        _loads[part] = stack, len(getattr(outcome, "unexpected_keys", ()))
+        names = {name for name in part._parameters if (f"{prefix}.{name}" if prefix else name) not in missing}
+        _loaded[part] = _loaded.get(part, set()) | names
+
+
+def _load_state(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    outcome = call(module, *args, **kwargs)
+    _note_load(module, outcome, user_stack())
+    return outcome
+
+
+@guarded
+def _forward(forward: steps.Forward) -> None:
+    describe(forward.model, forward.with_gradients)
+
+
+def install() -> None:
+    intercept("torch.nn:Module.load_state_dict", Layer.PROBE, _load_state)
+    steps.forward_begins.connect(_forward)

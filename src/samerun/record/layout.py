@@ -1,0 +1,13 @@
+"""The layout of a record file: a title line, a status line of fixed width, then checksummed frames.
+
+The frames' payloads form one deflate stream of JSON lines, each `[event type, fields]`. A frame ends on a line,
+so a file that was cut off reads up to its last whole frame.
+"""
+
+import struct
+
+SUFFIX = ".samerun"
+TITLE = b"samerun record, format "
+STATUS_WIDTH = 256
+# The payload's length and CRC-32.
+FRAME = struct.Struct("<II")

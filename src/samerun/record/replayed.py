@@ -1,0 +1,98 @@
+"""What the replay measured, for the rules to explain. It holds norms and names, and no tensor."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from samerun.findings import Location
+
+
+@dataclass
+class Compared:
+    """One tensor on the candidate's worst rank against the reference's: norms, and their inner product."""
+
+    name: str
+    error: float
+    reference: float
+    own: float
+    product: float
+    floor: float = 0.0
+    tolerance: float = 0.0
+
+    @property
+    def differs(self) -> bool:
+        return not self.error <= self.tolerance
+
+    @property
+    def ratio(self) -> float:
+        """The multiple of the reference's tensor that is nearest to the candidate's."""
+        return self.product / self.reference**2 if self.reference else 1.0
+
+    def is_multiple(self, ratio: float) -> bool:
+        squared = self.own**2 - 2 * ratio * self.product + (ratio * self.reference) ** 2
+        return math.sqrt(max(squared, 0.0)) <= max(1.0, abs(ratio)) * (self.tolerance + 1e-6 * self.reference)
+
+
+def relative(tensors: list[Compared], measure: Literal["error", "floor", "tolerance"] = "error") -> float:
+    """Over all of them as one vector, against the reference's norm."""
+    size = math.hypot(*(tensor.reference for tensor in tensors))
+    total = math.hypot(*(getattr(tensor, measure) for tensor in tensors))
+    return total / size if size else 0.0 if not total else math.inf
+
+
+@dataclass
+class ReplayedStep:
+    index: int
+    optimizer: str
+    gradients: list[Compared]
+    # From equal gradients and equal learning rates.
+    updates: list[Compared]
+    # The candidate's, over the reference's: its own learning rate, and its gradient's norm before clipping.
+    rate_ratio: float = 1.0
+    unclipped_ratio: float | None = None
+
+    @property
+    def gradients_differ(self) -> bool:
+        unclipped = self.unclipped_ratio is not None and abs(self.unclipped_ratio - 1) > 0.01
+        return unclipped or any(tensor.differs for tensor in self.gradients)
+
+    @property
+    def differs(self) -> bool:
+        return self.gradients_differ or any(tensor.differs for tensor in self.updates)
+
+
+@dataclass
+class Parting:
+    """The first module at which the sides differ. In backward, the loss is the module with no name."""
+
+    direction: Literal["forward", "backward"]
+    module: str
+    kind: str
+    error: float
+    built_at: Location | None = None
+    called_at: Location | None = None
+
+
+@dataclass
+class Replay:
+    status: Literal["equal", "parted", "unproven"]
+    reason: str = ""
+    steps: list[ReplayedStep] = field(default_factory=list)
+    neutralised: list[str] = field(default_factory=list)
+    # How often each sample was repeated on the candidate, over how often on the reference.
+    repetition: float = 1.0
+    parting: Parting | None = None
+    # For each rank and micro-batch, the factor between its samples' loss gradients and the reference's.
+    loss_factors: list[list[float]] | None = None
+    # How far the candidate's gradient moved when the same samples were dealt to other ranks.
+    moved_by_redealing: float | None = None
+    # For each rank, the factor by which its gradient changed between backward and the reduction.
+    rescaled: list[float] | None = None
+    loss_at: Location | None = None
+    # Further evidence, by the code that it is for.
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def first_difference(self) -> ReplayedStep | None:
+        differing = [step for step in self.steps if step.differs] if self.status == "parted" else []
+        return next((step for step in differing if step.gradients_differ), differing[0] if differing else None)

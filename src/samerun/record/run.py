@@ -1,0 +1,101 @@
+"""The streams of one run, and a reference beside a candidate."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from samerun.errors import SamerunError
+from samerun.record import schema
+from samerun.record.replayed import Replay
+from samerun.record.stream import Stream
+
+
+class Run:
+    def __init__(self, streams: list[Stream], folder: Path) -> None:
+        self.folder = folder
+        self.restarts = max((stream.process.restart for stream in streams), default=0)
+        self.all_streams = streams
+        # After an elastic restart, the attempt that got furthest speaks for the run.
+        furthest = max(streams, key=lambda stream: len(stream.steps), default=None)
+        attempt = [s for s in streams if furthest is not None and s.process.restart == furthest.process.restart]
+        # A launcher's own process may have built a model, but it joins no group and takes no step.
+        working = [stream for stream in attempt if stream.group or stream.steps or stream.status.backwards]
+        grouped = [stream for stream in working if stream.world > 1]
+        self.streams = sorted(grouped or working, key=lambda stream: stream.rank)
+        if len({stream.rank for stream in grouped}) < len(grouped):
+            raise SamerunError(
+                f"{folder} holds several runs, since a rank appears twice. Give each run its own folder."
+            )
+        # Where nothing in the record says so, the launcher can: the processes were idle, and waiting.
+        self.hung = False
+
+    @property
+    def trained(self) -> bool:
+        return any(stream.steps for stream in self.streams)
+
+    @property
+    def first(self) -> Stream:
+        return self.replicas[0]
+
+    @property
+    def world(self) -> int:
+        return max((stream.world for stream in self.streams), default=1)
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(range(self.world)) - {stream.rank for stream in self.streams}) if self.world > 1 else []
+
+    @property
+    def finished(self) -> bool:
+        return all(stream.finished for stream in self.streams) and not self.missing_ranks
+
+    @cached_property
+    def replicas(self) -> list[Stream]:
+        """One data-parallel group: the ranks that hold the same part of the model, and should get different data."""
+        trained = [stream for stream in self.streams if stream.steps] or self.streams
+        lead = trained[0]
+        if self.world == 1:
+            return [lead]
+        if data := lead.parallel("ddp", "fsdp"):
+            return [stream for stream in self.streams if stream.rank in data.ranks]
+        return [stream for stream in self.streams if _role(stream) == _role(lead)]
+
+    def place_of(self, stream: Stream) -> int:
+        """A rank's place in its own data-parallel group. Ranks with the same place get the same data."""
+        if data := stream.parallel("ddp", "fsdp"):
+            return data.ranks.index(stream.rank)
+        return [other for other in self.streams if _role(other) == _role(stream)].index(stream) if self.world > 1 else 0
+
+    @property
+    def width(self) -> int:
+        """The size of the data-parallel group, counting ranks whose files are not here."""
+        data = self.first.parallel("ddp", "fsdp")
+        return len(data.ranks) if data else len(self.replicas) + len(self.missing_ranks)
+
+    @property
+    def frameworks(self) -> list[str]:
+        return next((optimizer.frameworks for optimizer in self.first.optimizers.values()), [])
+
+    @property
+    def device(self) -> str:
+        return next((model.device for model in self.first.models.values()), "cpu")
+
+    def notes(self, topic: str | None = None) -> list[str]:
+        found = (note for stream in self.all_streams for note in stream.all(schema.Note))
+        return list(dict.fromkeys(note.text for note in found if topic in (None, note.topic)))
+
+    def describe(self) -> str:
+        count = max(self.world, len(self.streams))
+        return f"{count} process{'es' * (count != 1)}"
+
+
+def _role(stream: Stream) -> tuple[int | None, ...]:
+    splits = (stream.parallel("tensor"), stream.parallel("pipeline"))
+    return tuple(split.ranks.index(stream.rank) if split and stream.rank in split.ranks else None for split in splits)
+
+
+@dataclass(frozen=True)
+class Runs:
+    candidate: Run
+    reference: Run | None = None
+    replay: Replay | None = None

@@ -1,0 +1,287 @@
+"""The events in a record. Digests are CRC-32s, and a `site` is the number of a `Site` event.
+
+Plain dataclasses, because the probe writes them inside the user's job, where only the standard library is sure
+to exist. A field with a default may be added within a format version; any other change needs a new one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT = 1
+NO_SITE = -1
+
+
+@dataclass
+class Process:
+    """The first event. The rank and world size are the launcher's; `Group` says what torch made of them."""
+
+    pid: int
+    host: str
+    started: float
+    command: str
+    torch: str
+    rank: int | None = None
+    world: int | None = None
+    restart: int = 0
+    replica: str | None = None
+
+
+@dataclass
+class Site:
+    """The user's frames at some call, innermost first: file, line, function, column and end column."""
+
+    id: int
+    frames: list[tuple[str, int, str, int | None, int | None]]
+
+
+@dataclass
+class Group:
+    rank: int
+    world: int
+    backend: str
+    site: int
+
+
+@dataclass
+class Parallel:
+    """A wrapper or schedule that spreads a model over these ranks."""
+
+    kind: Literal["ddp", "fsdp", "tensor", "pipeline", "join"]
+    ranks: list[int]
+    site: int
+
+
+@dataclass
+class Weight:
+    """A parameter or buffer as it was when training began."""
+
+    name: str
+    shape: list[int]
+    digest: int
+    mean: float | None
+    deviation: float | None
+    dtype: str
+    site: int = NO_SITE
+    buffer: bool = False
+    frozen: bool = False
+    sharded: bool = False
+    loaded: bool = False
+    tied_to: str | None = None
+
+
+@dataclass
+class Model:
+    key: str
+    name: str
+    device: str
+    site: int
+    weights: list[Weight]
+    # The last `load_state_dict` on it or around it, and how many of that call's keys fitted nothing.
+    load_site: int = NO_SITE
+    unexpected_keys: int = 0
+
+
+@dataclass
+class Optimizer:
+    """Written at its first step. Tensors are named "model key/name"."""
+
+    id: int
+    name: str
+    site: int
+    step_site: int
+    frameworks: list[str]
+    holds: list[str]
+    built_in: bool
+    # Its tensors that are in no model and have no gradient.
+    stale: int = 0
+    # Parameters that have a gradient and are in no optimizer.
+    orphans: list[str] = field(default_factory=list)
+    settings: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Scheduler:
+    optimizer: int
+    name: str
+    site: int
+
+
+@dataclass
+class Clip:
+    norm: float | None
+    limit: float | None
+    site: int
+
+
+@dataclass
+class Step:
+    """An optimizer step. Counts run from the start, so a long run can leave steps out."""
+
+    index: int
+    optimizer: int
+    count: int
+    samples: int
+    rates: list[float]
+    batch: int
+    micro_batches: int
+    ticks: int | None = None
+    # The rest is measured at fewer steps. The digests are of each tensor's norm, shards left out.
+    gradient_norm: float | None = None
+    gradients: int | None = None
+    weights: int | None = None
+    update: float | None = None
+    # Of the sampled weights that had a gradient, the share that changed.
+    changed: float | None = None
+    clip: Clip | None = None
+    barriers: int | None = None
+    graph_size: int | None = None
+
+
+@dataclass
+class Detail:
+    """Each tensor's norm just before a step's update."""
+
+    step: int
+    gradients: dict[str, float | None]
+    weights: dict[str, float | None]
+
+
+@dataclass
+class Backward:
+    """Where the first training steps called the model and `backward`, and whether through a DDP wrapper."""
+
+    site: int
+    forward_site: int
+    through_wrapper: bool
+    synchronised: bool
+
+
+@dataclass
+class Pass:
+    """One iteration over a loader. `length` and `dataset` describe the data set behind any Subset."""
+
+    id: int
+    step: int
+    loader_site: int
+    site: int
+    iterable: bool
+    length: int | None = None
+    own_length: int | None = None
+    batches: int | None = None
+    dataset: int | None = None
+    shuffles: bool = False
+    replacement: bool = False
+    workers: int = 0
+    dispatched: bool = False
+    sampler_site: int = NO_SITE
+
+
+@dataclass
+class PassEnd:
+    id: int
+    samples: int
+
+
+@dataclass
+class Draws:
+    """The draws at one site, between two backward passes or within one fetch. The rest describes the first."""
+
+    site: int
+    name: str
+    kind: Literal["dropout", "noise", "choice", "permutation"]
+    state: int
+    shape: list[int]
+    calls: int = 1
+    numbers: int = 0
+    window: int = 0
+    step: int = 0
+    with_gradients: bool = True
+    seed: int | None = None
+    seed_site: int = NO_SITE
+    offset: int = 0
+    keyed: bool = False
+    # The first numbers, scaled to one hex digit each.
+    preview: str = ""
+
+
+@dataclass
+class Samples:
+    """A micro-batch, from the pass `source` or, with none, as it reached a model.
+
+    `fields` has one column of digests for each part of a sample, and `coarse` the same after rounding, both
+    packed by `record.columns`. `shape` is set where the samples were taken to be the rows of a tensor.
+    """
+
+    source: int | None
+    step: int
+    size: int
+    window: int = 0
+    training: bool = True
+    indices: list[int] | None = None
+    fields: list[str] = field(default_factory=list)
+    coarse: list[str] = field(default_factory=list)
+    shape: list[int] = field(default_factory=list)
+    site: int = NO_SITE
+    worker: int | None = None
+    draws: list[Draws] = field(default_factory=list)
+    seeded: bool = False
+
+
+@dataclass
+class Reduction:
+    """A collective that combined ranks' values during or after an evaluation that began after `step` steps."""
+
+    step: int
+    name: str
+    site: int
+    # Of what this rank gave: a digest, its whole numbers if it is small (they may count samples), and its length.
+    given: int | None = None
+    counts: list[int] = field(default_factory=list)
+    rows: int = 0
+
+
+@dataclass
+class RowUse:
+    """After an evaluation's gather, a tensor of `rows` rows was cut to `kept`, or summed (`kept` is None)."""
+
+    step: int
+    rows: int
+    kept: int | None
+
+
+@dataclass
+class Note:
+    """Something that samerun did, or could not do, in this process."""
+
+    topic: str
+    text: str
+
+
+@dataclass
+class End:
+    how: Literal["finished", "stopped", "crashed"]
+    time: float
+    error: str = ""
+    site: int = NO_SITE
+    # The error came out of a collective, so its cause may be on another rank.
+    communicating: bool = False
+
+
+@dataclass
+class Status:
+    """Rewritten in place at the head of the file, so that it survives a kill and shows a live run's progress."""
+
+    steps: int = 0
+    backwards: int = 0
+    samples: int = 0
+    collectives: int = 0
+    batches: int = 0
+    inside: str = ""
+    site: int = NO_SITE
+    ended: str = ""
+
+
+Event = (
+    Process | Site | Group | Parallel | Model | Optimizer | Scheduler | Step | Detail | Backward
+    | Pass | PassEnd | Draws | Samples | Reduction | RowUse | Note | End
+)  # fmt: skip

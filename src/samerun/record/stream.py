@@ -1,0 +1,96 @@
+"""One replica's events, arranged for the rules."""
+
+import collections
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from samerun.findings import Location
+from samerun.record import schema
+from samerun.record.columns import unpack
+
+T = TypeVar("T")
+
+
+class Stream:
+    def __init__(self, path: Path, events: Sequence[schema.Event], status: schema.Status) -> None:
+        self.path = path
+        self.status = status
+        self._events: dict[type, list[Any]] = collections.defaultdict(list)
+        for event in events:
+            self._events[type(event)].append(event)
+        if not isinstance(events[0], schema.Process):
+            raise ValueError("it does not start with its process")
+        self.process = events[0]
+        self.group = self._last(schema.Group)
+        self.end = self._last(schema.End)
+        self._sites = {site.id: site.frames for site in self.all(schema.Site)}
+        self.steps = sorted(self.all(schema.Step), key=lambda step: step.index)
+        self.models = {model.key: model for model in self.all(schema.Model)}
+        self.optimizers = {optimizer.id: optimizer for optimizer in self.all(schema.Optimizer)}
+        self.passes = {source.id: source for source in self.all(schema.Pass)}
+        self.pass_ends = {end.id: end for end in self.all(schema.PassEnd)}
+        self._validate()
+
+    def all(self, kind: type[T]) -> list[T]:
+        return self._events.get(kind, [])
+
+    def _last(self, kind: type[T]) -> T | None:
+        return next(reversed(self.all(kind)), None)
+
+    def _validate(self) -> None:
+        for batch in self.all(schema.Samples):
+            lengths = {len(unpack(column)) for column in (*batch.fields, *batch.coarse)}
+            if not lengths <= {batch.size} or (batch.source is not None and batch.source not in self.passes):
+                raise ValueError("a batch does not fit its size or its pass")
+        if any(step.optimizer not in self.optimizers for step in self.steps):
+            raise ValueError("a step has no optimizer")
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank if self.group and self.group.world > 1 else self.process.rank or 0
+
+    @property
+    def world(self) -> int:
+        return self.group.world if self.group else 1
+
+    @property
+    def finished(self) -> bool:
+        return self.end is not None and self.end.how == "finished"
+
+    @cached_property
+    def training(self) -> list[schema.Samples]:
+        return sorted((batch for batch in self.all(schema.Samples) if batch.training), key=lambda batch: batch.window)
+
+    @cached_property
+    def weights(self) -> dict[str, schema.Weight]:
+        return {f"{model.key}/{weight.name}": weight for model in self.models.values() for weight in model.weights}
+
+    def steps_of(self, optimizer: int) -> list[schema.Step]:
+        return [step for step in self.steps if step.optimizer == optimizer]
+
+    def scheduler_of(self, optimizer: int) -> schema.Scheduler | None:
+        return next((s for s in reversed(self.all(schema.Scheduler)) if s.optimizer == optimizer), None)
+
+    def parallel(self, *kinds: str) -> schema.Parallel | None:
+        return next((event for event in reversed(self.all(schema.Parallel)) if event.kind in kinds), None)
+
+    def stack(self, site: int) -> list[Location]:
+        return [Location(file, line, column, end) for file, line, _, column, end in self._sites.get(site, [])]
+
+    def location(self, *sites: int) -> Location | None:
+        """The user's innermost line at the first of these sites that has one."""
+        return next((stack[0] for site in sites if (stack := self.stack(site))), None)
+
+    def location_beside(self, site: int, other: int) -> Location | None:
+        """The line of `site`'s stack that is in the same function as `other`'s innermost line."""
+        for file, _, function, *_ in self._sites.get(other, [])[:1]:
+            for frame, location in zip(self._sites.get(site, []), self.stack(site), strict=True):
+                if (frame[0], frame[2]) == (file, function):
+                    return location
+        return None
+
+    def place(self, site: int, depth: int = 1) -> tuple[tuple[str, int, int | None], ...]:
+        """A site in a form that compares across processes, and across checkouts in other folders."""
+        return tuple((Path(file).name, line, column) for file, line, _, column, _ in self._sites.get(site, [])[:depth])

@@ -1,0 +1,55 @@
+"""Writes one process's record file."""
+
+import dataclasses
+import functools
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+from samerun.record.layout import FRAME, STATUS_WIDTH, SUFFIX, TITLE
+from samerun.record.schema import FORMAT, Event, Status
+
+
+@functools.cache
+def _defaults(kind: type) -> dict[str, Any]:
+    fields = dataclasses.fields(kind)
+    return {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields}
+
+
+def _fields(event: Any) -> dict[str, Any]:
+    defaults = _defaults(type(event))  # type: ignore[arg-type]
+    return {name: value for name, value in vars(event).items() if value != defaults[name]}
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_fields, allow_nan=False).encode
+
+
+class Writer:
+    def __init__(self, folder: Path, name: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # os.urandom leaves the script's generators alone.
+        self.path = folder / f"{name}-{os.urandom(4).hex()}{SUFFIX}"
+        self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        self._deflate = zlib.compressobj(3)
+        self._pending: list[Event] = []
+        title = TITLE + f"{FORMAT}\n".encode()
+        self._status_at = len(title)
+        os.write(self._file, title + b"{}".ljust(STATUS_WIDTH - 1) + b"\n")
+
+    def add(self, event: Event) -> None:
+        self._pending.append(event)
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        events, self._pending = self._pending, []
+        lines = "".join(f"{_encode([type(event).__name__, event])}\n" for event in events)
+        payload = self._deflate.compress(lines.encode()) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
+        frame = FRAME.pack(len(payload), zlib.crc32(payload)) + payload
+        while frame:
+            frame = frame[os.write(self._file, frame) :]
+
+    def set_status(self, status: Status) -> None:
+        os.pwrite(self._file, json.dumps(vars(status)).encode().ljust(STATUS_WIDTH - 1), self._status_at)

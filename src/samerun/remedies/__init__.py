@@ -1,0 +1,1 @@
+"""Applies `invariant` to an unmodified script."""

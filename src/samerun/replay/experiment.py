@@ -1,0 +1,166 @@
+"""Runs the replay: the reference leads, a nudged rerun measures rounding, and the candidate is compared."""
+
+import dataclasses
+import math
+import shutil
+from typing import Any
+
+from samerun.checking.workspace import Setup, Workspace
+from samerun.evidence.gradients import constant_scale
+from samerun.record.replayed import Replay, ReplayedStep, relative
+from samerun.record.run import Run, Runs
+from samerun.replay.alignment import verify
+from samerun.replay.comparison import compare
+from samerun.replay.exchange import Instructions, Report
+from samerun.replay.localisation import localise, location
+from samerun.replay.passes import Order, run_passes
+from samerun.replay.plan import Plan, Unproven, make_plan
+
+# One unit in the last place of a float32.
+_NUDGE = 2.0**-23
+# Enough to move every activation off the kink of a ReLU that it happened to sit on.
+_JITTER = 1e-3
+# Beyond this, a faulty step could pass for rounding.
+_COARSEST_TOLERANCE = 5e-3
+
+
+def replay(workspace: Workspace, reference: Setup, candidate: Setup, runs: Runs, explained: bool = False) -> Replay:
+    """With `explained`, the records already say why the steps differ, so a difference is not traced."""
+    assert runs.reference is not None
+    try:
+        plan = make_plan(runs.reference, runs.candidate, workspace.settings.replay_steps)
+        _require_room(workspace, runs.reference, plan.steps)
+        return Experiment(workspace, reference, candidate, plan).run(explained)
+    except Unproven as obstacle:
+        return Replay("unproven", str(obstacle))
+
+
+def _require_room(workspace: Workspace, reference: Run, steps: int) -> None:
+    sizes = [4 * math.prod(weight.shape) for weight in reference.first.weights.values() if not weight.tied_to]
+    disk, free = sum(sizes) * (2 * steps + 1), shutil.disk_usage(workspace.folder).free
+    if disk > 2**28:
+        memory = 2 * max(sizes) / 1e9
+        workspace.progress(
+            f"the replay needs {disk / 1e9:.1f} GB of disk, and {memory:.1f} GB more memory in each process", None
+        )
+    if disk > free:
+        raise Unproven(
+            f"it needs {disk / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free; give --scratch a larger one"
+        )
+
+
+@dataclasses.dataclass
+class Trial:
+    """A lead, and the candidate compared with it."""
+
+    instructions: Instructions
+    lead: list[Report]
+    candidate: list[Report]
+    steps: list[ReplayedStep]
+
+    @property
+    def differing(self) -> list[ReplayedStep]:
+        return [step for step in self.steps if step.differs]
+
+
+class Experiment:
+    def __init__(self, workspace: Workspace, reference: Setup, candidate: Setup, plan: Plan) -> None:
+        self.workspace, self.reference, self.candidate, self.plan = workspace, reference, candidate, plan
+        self.nudged: list[Report] = []
+        self._store: str | None = None
+
+    def run(self, explained: bool) -> Replay:
+        first = self.trial("the reference's first steps on both sides")
+        self._require_sharp(first.steps)
+        if not first.differing:
+            return self._result("equal", first)
+        self._require_grounds(first)
+        found = self._result("parted", first)
+        assert found.first_difference is not None
+        if explained:
+            return found
+        traced = self.trial("tracing the difference", perturbation=_JITTER, traced_step=found.first_difference.index)
+        if not traced.differing:
+            if len(first.differing) > 1:
+                raise Unproven("the steps differed once and agreed when run again, so one side does not repeat itself")
+            return self._result("equal", traced)
+        self._diagnose(found, traced)
+        keyed = any("keyed" in item for report in first.candidate for item in report.neutralised)
+        if keyed and not (found.loss_factors or constant_scale(found)):
+            if not self.trial("ruling out the noise", noise_mode="flat").differing:
+                raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
+        return found
+
+    def trial(self, doing: str, **changes: Any) -> Trial:
+        if self._store is not None:
+            shutil.rmtree(self._store)
+        plan, self._store = self.plan, str(self.workspace.new_folder("store"))
+        mode: Any = "keyed with dropout" if self.workspace.settings.fix else "keyed"
+        base = Instructions(True, self._store, "", plan.steps, plan.reference, plan.noise, plan.axis, True, mode)
+        leading = dataclasses.replace(base, **changes)
+        (lead,) = run_passes(self.workspace, [Order(self.reference, leading)], doing)
+        following = dataclasses.replace(
+            leading, lead=False, deals=plan.candidate, deal_rows=not plan.already_aligned, perturbation=0.0
+        )
+        orders = [Order(self.candidate, following)]
+        if not self.nudged:
+            orders.append(
+                Order(self.reference, dataclasses.replace(following, deals=plan.reference, perturbation=_NUDGE))
+            )
+        candidate, *nudged = run_passes(self.workspace, orders, doing)
+        self.nudged = self.nudged or nudged[0]
+        if reason := verify(lead, candidate).unconfirmed:
+            raise Unproven(reason)
+        return Trial(following, lead, candidate, compare(lead, self.nudged, candidate))
+
+    def _require_sharp(self, steps: list[ReplayedStep]) -> None:
+        sizes = [tensor.reference for step in steps for tensor in step.gradients]
+        if not all(map(math.isfinite, sizes)) or not any(sizes):
+            raise Unproven("the reference's own gradients are zero or not finite in its first steps")
+        tolerance = max(relative(step.gradients, "tolerance") for step in steps)
+        if not tolerance <= _COARSEST_TOLERANCE:
+            floor = max(relative(step.gradients, "floor") for step in steps)
+            raise Unproven(
+                f"the reference does not repeat itself: a rerun moves its own gradient by {floor:.1g}. "
+                "Look for weights in 16 bits, or for randomness from outside torch, numpy and `random`"
+            )
+
+    def _require_grounds(self, trial: Trial) -> None:
+        """A difference is only reported where nothing but the sides' arithmetic can have made it."""
+        doubts = [doubt for report in (*trial.lead, *trial.candidate) for doubt in report.doubts]
+        if reason := verify(trial.lead, trial.candidate).contradicted or next(iter(doubts), None):
+            raise Unproven(reason)
+
+    def _result(self, status: Any, trial: Trial) -> Replay:
+        neutralised = dict.fromkeys(item for report in (*trial.lead, *trial.candidate) for item in report.neutralised)
+        return Replay(status, "", trial.steps, ["initial weights", "sample order", *neutralised], self.plan.repetition)
+
+    def _diagnose(self, found: Replay, traced: Trial) -> None:
+        step = traced.steps[traced.instructions.traced_step or 0]
+        found.loss_at = location(traced.candidate[0].loss_at)
+        found.rescaled = _clipping_factors(traced.candidate)
+        if not verify(traced.lead, traced.candidate).placed:
+            return
+        found.parting, factors = localise(traced.lead, traced.candidate, relative(step.gradients, "floor"))
+        found.loss_factors = [factors] if factors else None
+        if self.plan.redealt is None or not (found.parting or factors):
+            return
+        order = Order(self.candidate, dataclasses.replace(traced.instructions, deals=self.plan.redealt, deal_rows=True))
+        try:
+            (redealt,) = run_passes(self.workspace, [order], "dealing the same samples to other ranks")
+        except Unproven:
+            return
+        alignment = verify(traced.lead, redealt)
+        before, after = traced.candidate[0].sketch, redealt[0].sketch
+        if alignment.placed and not alignment.contradicted and len(before) == len(after) and any(before):
+            moved = math.dist(before, after) / math.hypot(*before)
+            found.moved_by_redealing = moved if moved > max(10 * relative(step.gradients, "tolerance"), 1e-4) else 0.0
+
+
+def _clipping_factors(reports: list[Report]) -> list[float] | None:
+    """Only where the ranks that changed their gradient all brought it to one norm, as clipping does."""
+    norms = [report.local_norms for report in reports]
+    if not all(len(pair) == 2 and pair[0] for pair in norms):
+        return None
+    changed = [after for before, after in norms if not math.isclose(before, after, rel_tol=1e-4)]
+    return [after / before for before, after in norms] if changed and max(changed) < 1.001 * min(changed) else None

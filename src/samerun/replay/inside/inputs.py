@@ -1,0 +1,67 @@
+"""Keeps what goes into the model, so that samerun can verify that both sides saw the same rows."""
+
+import itertools
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samerun.inject.frames import Stack, user_stack
+from samerun.loop import steps
+from samerun.loop.signals import position
+from samerun.loop.tensors import is_distributed, is_readable, tensors_in
+from samerun.replay.exchange import Input
+from samerun.replay.inside import stage, store
+
+_numbers = itertools.count()
+# The storages of modules' outputs. A model that is fed by another is not fed with data.
+_outputs: list[weakref.ref[Any]] = []
+
+
+def _storage(tensor: Tensor) -> Any:
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.device.type != "xla"
+    return tensor.untyped_storage() if plain else None
+
+
+def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack) -> None:
+    ids = stage.current_batch()[1]
+    if not ids or tensor.requires_grad or not tensor.dim() or not tensor.numel():
+        return
+    if not is_readable(tensor) or is_distributed(tensor):
+        return
+    storage = _storage(tensor)
+    if storage is not None and any(output() is storage for output in _outputs):
+        return
+    file = Path(stage.told.output, f"input-{os.getpid()}-{next(_numbers)}.npy")
+    np.save(file, store.as_array(tensor))
+    stage.report.inputs.append(Input(position().steps, key, str(file), ids, optional, stack[0] if stack else None))
+
+
+def _forward(forward: steps.Forward) -> None:
+    name = next((name for name, module in forward.model.modules() if module is forward.module), "")
+    for path, tensor in forward.inputs:
+        key = f"{forward.model.key}/{name}({path}) {forward.with_gradients}"
+        _keep(key, tensor, not forward.with_gradients, forward.stack)
+
+
+def _forward_ended(forward: steps.Forward, output: Any) -> None:
+    _outputs.extend(weakref.ref(storage) for _, t in tensors_in(output) if (storage := _storage(t)) is not None)
+
+
+def note_operands(name: str, operands: tuple[Any, ...]) -> None:
+    """With no loader, targets reach the loss by a path of their own, so they are verified where they arrive."""
+    given = [(place, value) for place, value in enumerate(operands) if isinstance(value, Tensor)]
+    if any(value.grad_fn is not None for _, value in given) and (stack := user_stack()):
+        for place, value in given:
+            if value.numel() >= len(stage.current_batch()[1]):
+                _keep(f"{Path(stack[0].file).name}:{stack[0].line} {name}({place})", value, False, stack)
+
+
+def install() -> None:
+    steps.forward_begins.connect(_forward)
+    steps.forward_ended.connect(_forward_ended)
+    steps.step_counted.connect(_outputs.clear)

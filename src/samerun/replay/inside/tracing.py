@@ -1,0 +1,125 @@
+"""Traces one step: each module's output and its gradient, sample by sample, and where the loss is made."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from samerun.inject.frames import user_stack
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop import models, steps
+from samerun.loop.signals import position, thread
+from samerun.loop.tensors import is_distributed, is_readable, tensors_in
+from samerun.replay.exchange import Traced
+from samerun.replay.inside import stage, store, weights
+
+_MOST_COLUMNS = 128
+
+_hooked: set[str] = set()
+_calls: collections.Counter[Hashable] = collections.Counter()
+_backward_order = itertools.count()
+_outermost: list[nn.Module] = []
+
+
+def _is_traced() -> bool:
+    return position().steps == stage.told.traced_step and not steps.in_backward()
+
+
+def _axes(shape: torch.Size, samples: int) -> list[int]:
+    return [axis for axis, length in enumerate(shape) if length == samples or (not axis and length % samples == 0)]
+
+
+def _rows(tensor: Tensor, axis: int, samples: int) -> Tensor:
+    return tensor.movedim(axis, 0).reshape(samples, -1).double()
+
+
+def _summary(rows: Tensor, other: Tensor) -> list[list[float]]:
+    """Sums that scale with the rows, and do not depend on where in a row the zeros of its padding are."""
+    count = (rows != 0).sum(1).clamp(min=1).sqrt()
+    columns = (rows.norm(dim=1), rows.abs().sum(1) / count, (rows * other.tanh()).sum(1) / count)
+    return torch.stack(columns, 1).tolist()
+
+
+def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    batch, ids = stage.current_batch()
+    if not _is_traced() or not ids:
+        return
+    earlier = _calls[batch, model, name, torch.is_grad_enabled()]
+    _calls[batch, model, name, torch.is_grad_enabled()] += 1
+    for path, tensor in tensors_in(output):
+        if not (is_readable(tensor) and tensor.is_floating_point() and tensor.numel()) or is_distributed(tensor):
+            continue
+        if not (axes := _axes(tensor.shape, len(ids))) or not (torch.is_grad_enabled() or module.training):
+            continue
+        built_at, called_at = (next(iter(stack), None) for stack in (models.built_at(module), user_stack()))
+        key = f"{model}/{name} {earlier} {path} {torch.is_grad_enabled()}"
+        is_outermost = bool(_outermost) and module is _outermost[0]
+        traced = Traced(name, type(module).__name__, key, ids, list(tensor.shape), is_outermost, built_at, called_at)
+        values = store.whole(tensor).clone()
+        traced.values = {axis: _summary(*[_rows(values, axis, len(ids))] * 2) for axis in axes}
+        stage.report.traced.append(traced)
+        if tensor.requires_grad:
+            tensor.register_hook(functools.partial(_trace_gradient, traced, values))
+
+
+def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> None:
+    if gradient is None or traced.backward_order is not None:
+        return
+    traced.backward_order, gradient, samples = next(_backward_order), store.whole(gradient), len(traced.ids)
+    for axis in traced.values:
+        rows, slopes = _rows(values, axis, samples), _rows(gradient, axis, samples)
+        traced.used_values[axis] = _summary(rows * (slopes != 0), rows)
+        traced.gradients[axis] = _summary(slopes, rows)
+    if traced.outermost and 0 in traced.values and gradient.dim() > 1 and gradient.shape[-1] <= _MOST_COLUMNS:
+        traced.columns = gradient.reshape(samples, -1, gradient.shape[-1]).double().norm(dim=1).tolist()
+
+
+def _forward(forward: steps.Forward) -> None:
+    _outermost[:] = [forward.module]
+    if forward.model.key not in _hooked:
+        _hooked.add(forward.model.key)
+        for name, module in {id(module): (name, module) for name, module in forward.model.modules()}.values():
+            if not isinstance(module, torch.jit.ScriptModule) and not models.is_transparent(type(module)):  # type: ignore[arg-type]
+                module.register_forward_hook(functools.partial(_trace, forward.model.key, name))
+
+
+class _Reductions(TorchFunctionMode):
+    """The loss is made where a tensor with a gradient last becomes one number."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_scalar = isinstance(result, Tensor) and not result.dim() and result.requires_grad
+        if is_scalar and not position().micro_batch and _is_traced() and not thread.drawing:
+            if any(isinstance(value, Tensor) and value.dim() for value in args) and (stack := user_stack()):
+                stage.report.loss_at = stack[0]
+        return result
+
+
+def _gradient_norm() -> float:
+    gradients = [tensor.grad for tensor in weights.parameters().values() if type(tensor.grad) is Tensor]
+    return math.hypot(*(float(store.whole(gradient).norm()) for gradient in gradients))
+
+
+def _backward_ended() -> None:
+    if _is_traced():
+        stage.report.local_norms = [_gradient_norm()]
+
+
+def _all_reduce(call: Call, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _is_traced() and len(stage.report.local_norms) == 1 and tensor.numel() > 1:
+        stage.report.local_norms.append(_gradient_norm())
+    return call(tensor, *args, **kwargs)
+
+
+def install() -> None:
+    if stage.told.traced_step is not None:
+        steps.forward_begins.connect(_forward)
+        steps.backward_ended.connect(_backward_ended)
+        intercept("torch.distributed.distributed_c10d:all_reduce", Layer.REPLAY, _all_reduce)
+        _Reductions().__enter__()

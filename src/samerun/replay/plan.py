@@ -1,0 +1,150 @@
+"""Works out from the records which sample each rank gets in each step, and which draws to neutralise."""
+
+import itertools
+import math
+import random
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from samerun.evidence.epochs import contents, shares_by_loader
+from samerun.evidence.noise import counterpart, is_per_sample, noise_sites
+from samerun.evidence.schedules import courses, sample_axis_correction
+from samerun.record import schema
+from samerun.record.run import Run, Runs
+from samerun.record.stream import Stream
+from samerun.replay.exchange import Deal, NoisePlace
+
+# Ids by replica, and then by micro-batch.
+Layout = list[list[list[int]]]
+
+
+class Unproven(Exception):
+    """The replay cannot conclude. The message says why, and what the user can do."""
+
+
+@dataclass
+class Plan:
+    steps: int
+    reference: list[list[Deal]]
+    candidate: list[list[Deal]]
+    # The same samples in each step, on other ranks and in other micro-batches.
+    redealt: list[list[Deal]] | None
+    noise: list[NoisePlace]
+    repetition: float
+    axis: int
+    already_aligned: bool
+
+
+def make_plan(reference: Run, candidate: Run, steps_each: int) -> Plan:
+    sides = (reference, candidate)
+    if any(run.first.parallel("pipeline") for run in sides):
+        raise Unproven("it does not cover pipeline parallelism")
+    steps = _steps(reference, candidate, steps_each)
+    batches = [[_batches(stream, steps) for stream in run.replicas] for run in sides]
+    loaders = {len(rank) for side in batches for rank in side}
+    if loaders == {0}:
+        raise Unproven("no samples were seen going into a module; pass the batch to the model as tensors")
+    if len(loaders) > 1:
+        raise Unproven("the sides do not train from the same number of loaders, so their samples cannot be paired")
+    axis = int(sample_axis_correction(reference, candidate) != 1)
+    layouts: list[list[Layout]] = [[], [], []]
+    ratios, aligned = [], not axis
+    ids = itertools.count()
+    for loader in range(loaders.pop()):
+        dealt: list[Layout] = [[[] for _ in side] for side in (*batches, batches[1])]
+        for step in range(steps):
+            groups = [[[b for b in rank[loader] if b.step == step] for rank in side] for side in batches]
+            sizes = [[[b.shape[axis] if axis else b.size for b in rank] for rank in side] for side in groups]
+            totals = [sum(map(sum, side)) for side in sizes]
+            if not any(totals):
+                continue
+            pool = [next(ids) for _ in range(_pool_size(totals, sizes))]
+            slots = [[pool[slot * len(pool) // total] for slot in range(total)] for total in totals]
+            natural = _natural_order(groups, pool)
+            aligned &= natural is not None
+            slots[1] = natural or slots[1]
+            slots.append(random.Random(step).sample(slots[1], len(slots[1])))
+            for layout, order, side in zip(dealt, slots, (*sizes, sizes[1]), strict=True):
+                _append(layout, order, side)
+            ratios.append(totals[1] / totals[0])
+        for side_layouts, layout in zip(layouts, dealt, strict=True):
+            side_layouts.append(layout)
+    theirs, own, redealt = (_deals(run, layout) for run, layout in zip((*sides, candidate), layouts, strict=True))
+    is_split = candidate.width > 1 or any(step.micro_batches > 1 for step in candidate.first.steps[:steps])
+    repetition = max(ratios, key=lambda ratio: abs(math.log(ratio)))
+    return Plan(
+        steps, theirs, own, redealt if is_split else None, _noise(Runs(candidate, reference)), repetition, axis, aligned
+    )
+
+
+def _steps(reference: Run, candidate: Run, each: int) -> int:
+    """Enough for every optimizer to take its steps, where they take turns."""
+    available = min(stream.status.steps for run in (reference, candidate) for stream in run.replicas)
+    wanted = max(course.steps[:each][-1].index + 1 for course in courses(reference))
+    steps = min(available, wanted, 8 * each)
+    orders = [[step.optimizer for step in run.first.steps[:steps]] for run in (reference, candidate)]
+    if not steps or orders[0] != orders[1]:
+        raise Unproven("the sides do not step their optimizers in the same order")
+    return steps
+
+
+def _batches(stream: Stream, steps: int) -> list[list[schema.Samples]]:
+    loaders = ([b for share in shares for b in share.batches if b.step < steps] for shares in shares_by_loader(stream))
+    return [batches for batches in loaders if batches]
+
+
+def _pool_size(totals: list[int], sizes: list[list[list[int]]]) -> int:
+    """Where the global batches differ, both are filled by repeating a smaller one, so each side keeps its shapes."""
+    size = math.gcd(*totals)
+    if not all(totals) or (totals[0] != totals[1] and size < max(2, *map(len, sizes))):
+        raise Unproven(f"a step has {totals[0]} samples on the reference and {totals[1]} here; make the batches equal")
+    return size
+
+
+def _natural_order(groups: list[list[list[schema.Samples]]], pool: list[int]) -> list[int] | None:
+    """With no loader, the ids of the candidate's rows where it already trains on the reference's."""
+    if any(batch.source is not None for side in groups for rank in side for batch in rank):
+        return None
+    theirs, own = ([row for rank in side for batch in rank for row in contents(batch)] for side in groups)
+    if len(theirs) != len(pool) or sorted(theirs) != sorted(own):
+        return None
+    ids: dict[Hashable, list[int]] = {}
+    for row, number in zip(theirs, pool, strict=True):
+        ids.setdefault(row, []).append(number)
+    return [ids[row].pop(0) for row in own]
+
+
+def _append(layout: Layout, order: list[int], sizes: list[list[int]]) -> None:
+    remaining = iter(order)
+    for batches, rank in zip(layout, sizes, strict=True):
+        batches.extend(list(itertools.islice(remaining, size)) for size in rank)
+
+
+def _deals(run: Run, layouts: list[Layout]) -> list[list[Deal]]:
+    deals = []
+    for stream in run.streams if run.world > 1 else run.replicas:
+        own = []
+        for shares, layout in zip(shares_by_loader(stream), layouts, strict=False):
+            batches = layout[run.place_of(stream)]
+            source = shares[0].source
+            read = [b for turn in zip(*layout, strict=False) for b in turn] if source and source.dispatched else batches
+            own.append(Deal([s.source.id for s in shares if s.source], batches, list(itertools.chain(*read))))
+        deals.append(own)
+    return deals
+
+
+def _noise(runs: Runs) -> list[NoisePlace]:
+    assert runs.reference is not None
+    places: dict[tuple[str, int, str], NoisePlace] = {}
+    for run, other in ((runs.candidate, runs.reference), (runs.reference, runs.candidate)):
+        for site in noise_sites(run.first).values():
+            for file, line, _ in site.stream.place(site.first.site):
+                twin = counterpart(site, other)
+                place = NoisePlace(file, line, site.first.name, is_per_sample(site, twin, run.width))
+                if twin is not None and twin.batch != site.batch:
+                    lengths = enumerate(zip(site.first.shape, twin.first.shape, strict=False))
+                    place.axis = next(
+                        (n for n, (own, theirs) in lengths if own * twin.batch == theirs * site.batch), None
+                    )
+                places.setdefault((file, line, place.name), place)
+    return list(places.values())

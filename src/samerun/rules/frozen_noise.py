@@ -1,0 +1,52 @@
+"""A draw that should change from step to step returns the same numbers.
+
+Why it matters: one mask or one noise pattern is no noise at all, and the model learns it.
+Usual cause: a seed that is set inside the loop, often for validation, and a generator that is not restored after it.
+`torch.random.fork_rng` does not restore XLA's.
+Not reported: fixed noise for validation or progress pictures, which is drawn without gradients.
+"""
+
+from samerun.evidence.noise import NoiseSite, counterpart, is_per_sample, noise_sites
+from samerun.findings import Finding
+from samerun.record.run import Runs
+from samerun.rules._kit import Outcomes, related
+
+ORDER = 39
+EXPLAINS = ("shared-noise",)
+_FEWEST_DRAWS = 6
+
+
+def _distinct(site: NoiseSite) -> int:
+    return len({draw.state for draw in site.draws})
+
+
+def _is_frozen(site: NoiseSite) -> bool:
+    steps = len({draw.step for draw in site.draws})
+    return steps >= _FEWEST_DRAWS and _distinct(site) <= 2 * len(site.draws) // steps
+
+
+def check(runs: Runs) -> Outcomes:
+    stream = runs.candidate.first
+    for site in noise_sites(stream).values():
+        theirs = counterpart(site, runs.reference)
+        per_sample = is_per_sample(site, theirs, runs.candidate.width)
+        if site.first.with_gradients and _is_frozen(site) and (per_sample or (theirs and not _is_frozen(theirs))):
+            evidence = {"candidate": f"{_distinct(site)} different draws in {len(site.draws)} batches"}
+            if theirs is not None:
+                evidence["reference"] = f"{_distinct(theirs)} different draws in {len(theirs.draws)} batches" + (
+                    ": the same fault" * _is_frozen(theirs)
+                )
+            location = stream.location(site.first.site)
+            yield Finding(
+                "frozen-noise",
+                "this draw gives the same numbers at every step",
+                location=location,
+                label="repeats itself",
+                evidence=evidence,
+                related=related((stream.location(site.draws[-1].seed_site), "seeded again here"), besides=location),
+                fix="restore the device's generator after seeding it: `torch.random.fork_rng` misses XLA's, so add "
+                "`xm.fork_rng()`"
+                if runs.candidate.device == "xla"
+                else "seed once, before the loop; give fixed noise a `torch.Generator` of its own",
+            )
+            return

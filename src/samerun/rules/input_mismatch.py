@@ -1,0 +1,124 @@
+"""The same sample reaches the model as different numbers, across ranks or sides.
+
+Why it matters: the replicas share weights but not the meaning of their inputs.
+Usual cause: statistics, a vocabulary or a label map made from each rank's own shard, or from a set's order.
+Not reported: random augmentation; other padding; differences of the size of rounding.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+
+from samerun.evidence.epochs import Epoch, Share, contents, paired_loaders
+from samerun.evidence.noise import noise_sites
+from samerun.findings import Finding
+from samerun.record.run import Runs
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked
+
+ORDER = 19
+EXPLAINS = ("missing-samples",)
+_FEWEST_PAIRS = 16
+
+Fields = tuple[int, ...]
+Pairs = list[tuple[Fields, Fields]]
+
+
+def check(runs: Runs) -> Outcomes:
+    if runs.reference is None:
+        yield NEEDS_REFERENCE
+        return
+    drawn = _draws_in_steps(runs)
+    for epochs, references in paired_loaders(runs.candidate, runs.reference):
+        own = epochs[0]
+        if references is None or own.first.augmented or references[0].first.augmented:
+            continue
+        theirs = references[0]
+        if own.first.source is None and (drawn or _is_padded(own) or _is_padded(theirs)):
+            continue
+        finding = next(
+            filter(None, (_compare(share, place, own, theirs) for place, share in enumerate(own.shares))), None
+        )
+        if finding:
+            yield finding
+        elif own.complete and theirs.complete and _share_nothing(own, theirs):
+            yield Unchecked("the sides have no sample in common, so it is not known that they read the same data")
+
+
+def _draws_in_steps(runs: Runs) -> bool:
+    return any(site.first.kind in ("noise", "choice") for site in noise_sites(runs.candidate.first).values())
+
+
+def _is_padded(epoch: Epoch) -> bool:
+    return len({tuple(batch.shape[1:]) for batch in epoch.first.batches}) > 1
+
+
+def _samples(share: Share) -> Iterator[tuple[int | None, Fields]]:
+    for batch in share.batches:
+        yield from zip(batch.indices or [None] * batch.size, contents(batch, coarse=True), strict=False)
+
+
+def _share_nothing(own: Epoch, theirs: Epoch) -> bool:
+    known = {fields for share in theirs.shares for _, fields in _samples(share)}
+    seen = [fields for share in own.shares for _, fields in _samples(share)]
+    same_kind = (own.first.source is None) == (theirs.first.source is None) and not own.first.batches[0].shape[1:]
+    loose = own.first.source is None and theirs.first.source is None
+    return (same_kind or (loose and _same_row_shape(own, theirs))) and bool(known and seen) and known.isdisjoint(seen)
+
+
+def _same_row_shape(own: Epoch, theirs: Epoch) -> bool:
+    return own.first.batches[0].shape[1:] == theirs.first.batches[0].shape[1:]
+
+
+def _pairings(share: Share, place: int, own: Epoch, theirs: Epoch) -> Iterator[Pairs]:
+    """Ways to tell which of the reference's samples each of a rank's is: by a field that is unique, or by index."""
+    mine, known = list(_samples(share)), [sample for part in theirs.shares for sample in _samples(part)]
+    if not mine or not known or len(mine[0][1]) != len(known[0][1]):
+        return
+    for column in range(len(mine[0][1])):
+        variants: dict[int, set[Fields]] = collections.defaultdict(set)
+        for _, fields in known:
+            variants[fields[column]].add(fields)
+        unique = {key: found.pop() for key, found in variants.items() if len(found) == 1}
+        pairs = [(fields, unique[fields[column]]) for _, fields in mine if fields[column] in unique]
+        # A single number, rounded, is shared by chance; most of a rank's samples must find their partner.
+        if len(unique) >= 0.3 * len({fields for _, fields in known}) and len(pairs) >= 0.3 * len(mine):
+            yield pairs
+    by_index = {index: fields for index, fields in known if index is not None}
+    ranks = len(own.shares)
+    before = sum(other.source.length or 0 for other in own.shares[:place] if other.source)
+    layouts: list[Callable[[int], int]] = [lambda i: i, lambda i: i * ranks + place, lambda i: before + i]
+    for layout in layouts:
+        yield [(fields, by_index[layout(i)]) for i, fields in mine if i is not None and layout(i) in by_index]
+
+
+def _compare(share: Share, place: int, own: Epoch, theirs: Epoch) -> Finding | None:
+    finding = None
+    for pairs in _pairings(share, place, own, theirs):
+        if len(pairs) < _FEWEST_PAIRS:
+            continue
+        columns = range(len(pairs[0][0]))
+        agreement = [sum(one[column] == two[column] for one, two in pairs) / len(pairs) for column in columns]
+        if min(agreement) > 0.6:
+            return None
+        identifying = [c for c in columns if agreement[c] == 1 and _is_informative([one[c] for one, _ in pairs])]
+        if identifying and finding is None:
+            worst = agreement.index(min(agreement))
+            finding = Finding(
+                "input-mismatch",
+                "the same sample reaches the model as different numbers on the two sides",
+                location=share.built_at,
+                label="its samples depend on the rank",
+                evidence={
+                    f"rank {share.stream.rank}": f"of {len(pairs):,} samples that match the reference's in part "
+                    f"{identifying[0] + 1}, {1 - agreement[worst]:.0%} differ in part {worst + 1}"
+                },
+                fix="make statistics, vocabularies and label maps from the whole training set, in a sorted order, "
+                "before the data is sharded",
+            )
+    return finding
+
+
+def _is_informative(values: list[int]) -> bool:
+    """Agreement on a column that is nearly constant, or sorted into a few runs, could be chance."""
+    changes = sum(one != two for one, two in itertools.pairwise(values))
+    return changes >= _FEWEST_PAIRS / 2

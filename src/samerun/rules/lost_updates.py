@@ -1,0 +1,66 @@
+"""Updates are computed, and then rounded away or overwritten.
+
+Why it matters: bfloat16 keeps 8 bits, so a step below 1/256 of a weight leaves it where it was.
+Usual cause: weights stored in 16 bits (`model.bfloat16()`, `XLA_USE_BF16`), or restored after each step.
+Not reported: steps at a learning rate near zero; autocast, which keeps weights in float32; frozen parameters.
+"""
+
+import itertools
+import statistics
+
+from samerun.evidence.schedules import Course, courses
+from samerun.findings import Finding
+from samerun.record.run import Runs
+from samerun.rules._kit import Outcomes
+
+ORDER = 9
+EXPLAINS = ("step-mismatch", "schedule-horizon")
+_SIXTEEN_BITS = ("bfloat16", "float16")
+
+
+def check(runs: Runs) -> Outcomes:
+    references = courses(runs.reference) if runs.reference else []
+    for own, theirs in itertools.zip_longest(courses(runs.candidate), references):
+        if own is None or (share := _changed(own)) is None:
+            continue
+        trusted = _changed(theirs) if theirs else None
+        stream = own.run.first
+        narrow = {stream.weights[name].dtype for name in own.optimizer.holds if name in stream.weights}
+        location = stream.location(own.optimizer.site, own.optimizer.step_site)
+        if share < 0.5 and (not narrow.isdisjoint(_SIXTEEN_BITS) or (trusted or 0) > share + 0.4):
+            evidence = {"candidate": f"a step changes {share:.1%} of the weights that have a gradient"}
+            if trusted is not None:
+                evidence["reference"] = f"a step changes {trusted:.1%}" + (": the same fault" * (trusted < 0.5))
+            yield Finding(
+                "lost-updates",
+                "most of each update is rounded away",
+                location=location,
+                label="its steps are smaller than the weights can hold",
+                evidence=evidence,
+                fix="keep the weights in float32, and use autocast for speed"
+                + ("; do not set XLA_USE_BF16 or XLA_DOWNCAST_BF16" if own.run.device == "xla" else ""),
+            )
+        elif _is_undone(own):
+            yield Finding(
+                "lost-updates",
+                "each update is overwritten before the next step",
+                location=stream.location(own.optimizer.step_site, own.optimizer.site),
+                label="changes the weights, but not for long",
+                evidence={"candidate": "every step starts from the same weights"},
+                fix="find what copies or loads weights between steps, such as a broadcast from a stale copy",
+            )
+
+
+def _changed(course: Course) -> float | None:
+    shares = [
+        s.changed for s, rate in zip(course.steps, course.shape, strict=True) if s.changed is not None and rate > 0.3
+    ]
+    # A schedule inside the optimizer may be near zero at either end, so the best steps speak.
+    return statistics.quantiles(shares, n=4)[2] if len(shares) >= 2 else None
+
+
+def _is_undone(course: Course) -> bool:
+    moved = [step for step in course.steps if step.weights is not None and (step.changed or 0) > 0.5]
+    held = [course.run.first.weights.get(name) for name in course.optimizer.holds]
+    whole = bool(held) and not any(weight is None or weight.sharded for weight in held)
+    return whole and len(moved) >= 8 and len({step.weights for step in moved[1:]}) == 1

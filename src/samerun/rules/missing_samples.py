@@ -1,0 +1,76 @@
+"""Samples that the reference trains on reach no rank.
+
+Why it matters: each epoch of the candidate is a part of the reference's, so it learns from less, for less long.
+Usual cause: the data is divided among the ranks twice, such as by file and then by a `DistributedSampler`.
+Not reported: `drop_last` losing under one global batch; sampling with replacement; a pass that was not finished.
+"""
+
+import itertools
+
+from samerun.evidence.epochs import Epoch, paired_loaders
+from samerun.evidence.overlap import fresh_prefix
+from samerun.findings import Finding
+from samerun.record.run import Runs
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, advice, side
+
+ORDER = 22
+
+
+def check(runs: Runs) -> Outcomes:
+    if runs.reference is None:
+        yield NEEDS_REFERENCE
+        return
+    if runs.candidate.missing_ranks:
+        yield Unchecked("it needs the record of every rank")
+        return
+    for epochs, references in paired_loaders(runs.candidate, runs.reference):
+        if references is None:
+            yield Unchecked("the sides train from different numbers of loaders")
+            continue
+        own, theirs = epochs[0], references[0]
+        counts = _coverage(own, theirs), _coverage(theirs, None)
+        if counts[0] is None or counts[1] is None:
+            if not (runs.candidate.finished and runs.reference.finished):
+                yield Unchecked("no epoch ended in the part that was observed, and the loader has no length")
+        elif counts[1] - counts[0] >= _allowance(own, theirs):
+            span = "an epoch" if own.first.source else "the run"
+            yield Finding(
+                "missing-samples",
+                f"{1 - counts[0] / counts[1]:.0%} of the reference's samples reach no rank in {span}",
+                location=own.first.built_at,
+                label="covers only a part of the data",
+                evidence={
+                    side("reference", runs.reference): f"{counts[1]:,} different samples",
+                    side("candidate", runs.candidate): f"{counts[0]:,} different samples",
+                },
+                fix=advice(
+                    runs.candidate,
+                    "divide the data among the ranks once only: by file or slice, or with a `DistributedSampler`",
+                    accelerate="`accelerator.prepare` shards the loader, so do not also shard the data yourself",
+                    trainer="`Trainer` shards the data set, so do not also shard it yourself",
+                    lightning="Lightning adds a `DistributedSampler`: pass it the whole data set, or set "
+                    "`use_distributed_sampler=False`",
+                ),
+            )
+
+
+def _coverage(epoch: Epoch, reference: Epoch | None) -> int | None:
+    if not epoch.complete:
+        planned = [share.planned for share in epoch.shares]
+        return None if None in planned else sum(filter(None, planned))
+    source, keys = epoch.first.source, epoch.keys(reference)
+    if not keys[0][0] or (source and source.replacement):
+        return epoch.size
+    if source is None and len({tuple(batch.shape[1:]) for batch in epoch.first.batches}) > 1:
+        # Padding makes one sample look like many.
+        return None
+    return len(set(itertools.chain.from_iterable(itertools.chain(*keys))))
+
+
+def _allowance(own: Epoch, theirs: Epoch) -> float:
+    source = own.first.source
+    # Each worker of an iterable data set drops a last batch of its own.
+    dropped = max(own.global_batch, theirs.global_batch) * (max(source.workers, 1) if source and source.iterable else 1)
+    if source is not None and fresh_prefix(theirs.keys())[0] >= 0.9 * theirs.size:
+        return dropped
+    return dropped + 0.1 * (_coverage(theirs, None) or 0)

@@ -1,0 +1,146 @@
+"""A reported metric covers one rank's shard, or counts padded samples twice.
+
+Why it matters: the number that picks checkpoints, and that is compared with the reference's, is not the same number.
+Usual cause: a sharded evaluation loader with no reduction after it, or `gather` where `gather_for_metrics` is needed.
+Not reported: one rank, or every rank, evaluating the whole set; padding that is cut off before the metric.
+Blind spot: any reduction between the evaluation and the next training step is taken to be the metric's.
+"""
+
+from samerun.evidence.epochs import Share, contents, shares_by_loader
+from samerun.findings import Finding
+from samerun.record import schema
+from samerun.record.run import Run, Runs
+from samerun.record.stream import Stream
+from samerun.rules._kit import Outcomes, Unchecked, advice, related
+
+ORDER = 50
+
+
+def check(runs: Runs) -> Outcomes:
+    run = runs.candidate
+    if run.width < 2:
+        return
+    loaders = [[share for share in shares if _is_whole(share)] for shares in shares_by_loader(run.first, False)]
+    if not any(loaders) and not run.finished:
+        yield Unchecked("no evaluation ended in the part that was observed (see --max-samples)")
+    for shares in filter(None, loaders):
+        whole = _whole_size(shares[0], runs)
+        if whole is None or shares[0].size > 0.9 * whole:
+            continue
+        everyone = [_on_every_rank(share, run) for share in shares[:8]]
+        if not any(_combines(ranks) for ranks in everyone):
+            yield _unreduced(run, shares[0], whole)
+        elif len(everyone[0]) == run.width and (padding := sum(share.size for share in everyone[0]) - whole) > 0:
+            yield from _padded(run, everyone[0], whole, padding)
+
+
+def _is_whole(share: Share) -> bool:
+    return share.source is None or share.complete
+
+
+def _step(share: Share) -> int:
+    return share.source.step if share.source else share.batches[0].step
+
+
+def _place(share: Share) -> object:
+    return share.stream.place(share.source.loader_site if share.source else share.batches[0].site)
+
+
+def _like(share: Share, stream: Stream) -> list[Share]:
+    others = [other for shares in shares_by_loader(stream, False) for other in shares if _is_whole(other)]
+    return [other for other in others if _place(other) == _place(share)]
+
+
+def _whole_size(share: Share, runs: Runs) -> int | None:
+    """How many samples the evaluation is meant to cover."""
+    own = {key for batch in share.batches for key in contents(batch)}
+    for theirs in _like(share, runs.reference.first) if runs.reference and runs.reference.width == 1 else []:
+        known = {key for batch in theirs.batches for key in contents(batch)}
+        # Without a loader, calls in evaluation mode may be a teacher's, or an agent's, on each rank's own batch.
+        held_out = own.isdisjoint(key for batch in share.stream.training for key in contents(batch))
+        if len(own & known) > 0.9 * len(own) > 0 and (share.source or (held_out and _step(share) == _step(theirs) > 0)):
+            return theirs.size
+    return share.source.own_length if share.source and (share.source.batches or 0) > 0 and _is_sharded(share) else None
+
+
+def _is_sharded(share: Share) -> bool:
+    """A sampler that takes a part of the data on one process too is not a shard."""
+    assert share.source is not None
+    return (
+        abs(share.size * share.stream.world - (share.source.own_length or 0))
+        <= share.batches[0].size * share.stream.world
+    )
+
+
+def _on_every_rank(share: Share, run: Run) -> list[Share]:
+    def twins(stream: Stream) -> list[Share]:
+        return [other for other in _like(share, stream) if _step(other) == _step(share)]
+
+    own = [other.batches for other in twins(share.stream)].index(share.batches)
+    return [found[own] for stream in run.replicas if len(found := twins(stream)) > own]
+
+
+def _reductions(share: Share) -> list[schema.Reduction]:
+    return [event for event in share.stream.all(schema.Reduction) if event.step == _step(share)]
+
+
+def _combines(ranks: list[Share]) -> bool:
+    """Flags that all ranks agree on, such as whether to stop early, carry no metric."""
+    events = [_reductions(share) for share in ranks]
+    if any(event.given is None or event.counts for own in events for event in own):
+        return True
+    return len({tuple(event.given for event in own) for own in events}) > 1 or (len(ranks) == 1 and bool(events[0]))
+
+
+def _unreduced(run: Run, share: Share, whole: int) -> Finding:
+    return Finding(
+        "partial-evaluation",
+        f"the evaluation covers {share.size:,} of {whole:,} samples, since the ranks' results are never combined",
+        location=share.iterated_at,
+        label="reads this rank's shard only",
+        evidence={"candidate": "no reduction or gather carries a result between this pass and the next step"},
+        related=related((share.built_at, "sharded here"), besides=share.iterated_at),
+        fix=advice(
+            run,
+            "`dist.all_reduce` the sums and the count before dividing, or let one rank evaluate the whole set",
+            accelerate="collect predictions and labels with `accelerator.gather_for_metrics`",
+            lightning="pass `sync_dist=True` to `self.log`, or log a torchmetrics object",
+        ),
+    )
+
+
+def _padded(run: Run, ranks: list[Share], whole: int, padding: int) -> Outcomes:
+    first = ranks[0]
+    uses = [use for share in ranks for use in share.stream.all(schema.RowUse) if use.step == _step(first)]
+    counts = [{number for event in _reductions(share) for number in event.counts} for share in ranks]
+    sizes = [share.size for share in ranks]
+    trimmed = any(use.kept is not None and use.rows - use.kept == padding for use in uses)
+    masked = any(
+        size - cut in given for size, given in zip(sizes, counts, strict=True) for cut in range(1, padding + 1)
+    )
+    gathered = {whole + padding, sum(share.batches[-1].size for share in ranks)}
+    summed = any(use.kept is None and use.rows in gathered for use in uses)
+    counted = all(size in given for size, given in zip(sizes, counts, strict=True))
+    if trimmed or (masked and not counted):
+        return
+    if not (summed or counted):
+        yield Unchecked(
+            f"the evaluation is padded with {padding:,} repeated samples, and it was not seen whether they count"
+        )
+        return
+    location = first.stream.location(_reductions(first)[-1].site) or first.iterated_at
+    yield Finding(
+        "partial-evaluation",
+        f"the evaluation counts {whole + padding:,} samples where there are {whole:,}: its padding counts twice",
+        severity="warning",
+        location=location,
+        label="includes the samples that pad the last batch",
+        related=related((first.built_at, "padded so that all ranks get as many"), besides=location),
+        fix=advice(
+            run,
+            "shard without padding, as with `sampler=range(rank, len(dataset), world_size)`, or cut what is "
+            "gathered to `len(dataset)`",
+            accelerate="use `accelerator.gather_for_metrics`, which drops the padding",
+            lightning="evaluate on one device, or pass a sampler that does not pad with `use_distributed_sampler=False`",
+        ),
+    )

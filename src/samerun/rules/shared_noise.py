@@ -1,0 +1,98 @@
+"""Ranks draw the same per-sample random numbers for different samples.
+
+Why it matters: a global batch then holds one rank's worth of dropout masks, latent noise or negatives, repeated,
+so the noise averages out less than on one process.
+Usual cause: one seed on every rank, as `set_seed`, `seed_everything` and `Trainer` give.
+Not reported: one draw that ranks must share, such as an image size, a layer to drop, a permutation that is then
+sharded, or initial weights; noise for the whole global batch of which each rank takes a slice.
+"""
+
+from samerun.evidence.epochs import paired_loaders
+from samerun.evidence.noise import NoiseSite, counterpart, is_per_sample, noise_sites
+from samerun.evidence.overlap import find_overlap
+from samerun.findings import Finding
+from samerun.record.run import Run, Runs
+from samerun.rules._kit import Outcomes, advice, count, related
+
+ORDER = 40
+
+
+def check(runs: Runs) -> Outcomes:
+    run = runs.candidate
+    if len(run.replicas) < 2:
+        return
+    overlaps = [find_overlap(own[0], theirs and theirs[0]) for own, theirs in paired_loaders(run, runs.reference)]
+    if overlaps and all(overlap and overlap.identical_batches for overlap in overlaps):
+        return
+    lead, *others = map(noise_sites, run.replicas)
+    shared: list[list[NoiseSite]] = []
+    for key, site in lead.items():
+        if _is_training_noise(site) and is_per_sample(site, counterpart(site, runs.reference), run.width):
+            if partners := [other[key] for other in others if key in other and _share_a_stream(site, other[key])]:
+                shared.append([site, *partners])
+    if shared:
+        yield _finding(run, shared)
+
+
+def _is_training_noise(site: NoiseSite) -> bool:
+    draw = site.first
+    # With no loader, one integer for each row is how the rows are chosen, and equal choices show as equal samples.
+    chooses_rows = draw.kind == "choice" and len(draw.shape) <= 1 and site.stream.training[0].source is None
+    varies = len({later.state for later in site.draws}) > 1
+    every_step = len(site.draws) >= 0.4 * min(site.stream.status.backwards, 48)
+    return not chooses_rows and (draw.with_gradients or (varies and every_step))
+
+
+def _equal_windows(one: NoiseSite, other: NoiseSite) -> int:
+    states = {draw.window: draw.state for draw in other.draws}
+    return sum(states.get(draw.window) == draw.state for draw in one.draws)
+
+
+def _share_a_stream(one: NoiseSite, other: NoiseSite) -> bool:
+    """Ranks whose batches are padded to other lengths read the same stream, at positions that drift apart."""
+    if _equal_windows(one, other) > len(one.draws) / 2:
+        return True
+    last, theirs = one.draws[-1], other.draws[-1]
+    if last.seed is None or last.seed != theirs.seed:
+        return False
+    common = min(last.offset, theirs.offset) - max(one.draws[0].offset, other.draws[0].offset)
+    return common > 0.5 * (last.offset - one.draws[0].offset)
+
+
+def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
+    stream = run.first
+    site, partner, *_ = sites = max(shared, key=lambda sites: _equal_windows(*sites[:2]))
+    what = "dropout masks" if all(sites[0].first.kind == "dropout" for sites in shared) else "random numbers"
+    location = stream.location(site.first.seed_site, site.first.site)
+    equal = _equal_windows(site, partner)
+    seen = f"ranks {site.stream.rank} and {partner.stream.rank} draw from one state in {equal} of {len(site.draws)} batches"
+    evidence: dict[str, object] = {
+        "candidate": seen + (", and from the same stream in the rest" if equal < len(site.draws) else ""),
+        "reach": f"{len(sites)} of {len(run.replicas)} ranks, at {count(len({s[0].line for s in shared}), 'line')}",
+    }
+    if all(previews := [found.first.preview for found in sites]):
+        rows = [[int(digit, 16) / 15 for digit in preview] for preview in previews]
+        evidence["draws"] = {"ranks": [found.stream.rank for found in sites], "rows": rows}
+    seed = "seed" if site.first.seed is None else str(site.first.seed)
+    own_generator = stream.location(site.first.seed_site) is None
+    return Finding(
+        "shared-noise",
+        f"ranks draw the same {what} for different samples",
+        location=location,
+        label="draws the same numbers on every rank" if own_generator else "gives every rank the same seed",
+        evidence=evidence,
+        related=related(*((stream.location(s[0].first.site), "drawn here") for s in shared[:2]), besides=location),
+        fix="seed this generator with another number on each rank"
+        if own_generator
+        else advice(
+            run,
+            f"once the data order and any split have a generator of their own, seed by rank: "
+            f"`torch.manual_seed({seed} * world_size + rank)`",
+            accelerate=f"use `set_seed({seed}, device_specific=True)`; Accelerate keeps the shuffle in step by itself",
+            trainer="keep one `seed` for the data order, and call `torch.manual_seed(args.seed * args.world_size + "
+            "args.process_index)` in a callback's `on_train_begin`",
+            lightning=f"call `torch.manual_seed({seed} * self.trainer.world_size + self.global_rank)` in "
+            "`on_train_start`; Lightning undoes a seed that is set before `fit`",
+        )
+        + ". `samerun run --fix` cures it with no edit",
+    )

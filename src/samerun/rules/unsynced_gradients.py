@@ -1,0 +1,61 @@
+"""Some or all gradients are never reduced across ranks.
+
+Why it matters: each replica then learns from its own shard alone, and the one that is saved has seen 1/N of the data.
+Usual cause: the forward pass goes round the DDP wrapper (`model.module(...)`, or an unwrapped model's method); a
+parameter lies outside the wrapper; `no_sync` covers the last micro-batch too.
+Not reported: `no_sync` on all but the last micro-batch; shards; weights that are averaged after every step instead.
+"""
+
+from samerun.evidence.replicas import disagreements
+from samerun.findings import Finding
+from samerun.record import schema
+from samerun.record.run import Runs
+from samerun.rules._kit import Outcomes, Unchecked, advice, listed, related
+
+ORDER = 12
+EXPLAINS = ("replica-drift", "clip-before-sync", "gradient-scale", "loss-weighting", "batch-coupling", "step-mismatch")
+
+
+def check(runs: Runs) -> Outcomes:
+    run = runs.candidate
+    stream = run.first
+    found = next(disagreements(runs, lambda detail: detail.gradients), None)
+    if found is None:
+        return
+    parted = next(disagreements(runs, lambda detail: detail.weights), None)
+    if parted is None and len(stream.steps) > 2:
+        yield Unchecked("gradients differ between ranks but weights do not, as where weights are averaged instead")
+        return
+    backwards = stream.all(schema.Backward)
+    last = next((b for b in backwards if not b.through_wrapper), backwards[-1]) if backwards else None
+    backward_at = stream.location(last.site) if last else None
+    location, label = backward_at, "leaves each rank with its own gradient"
+    if len(found.names) < 0.9 * found.out_of and any(backward.synchronised for backward in backwards):
+        location, label = stream.location(stream.weights[found.names[0]].site), "its gradient is never reduced"
+        fix = "put these parameters inside the module that DDP wraps, and unfreeze or add them before wrapping"
+    elif not stream.parallel("ddp"):
+        fix = advice(
+            run,
+            "wrap the model in `DistributedDataParallel`, or all-reduce every gradient before the step",
+            accelerate="pass the model through `accelerator.prepare`, and use the one that it returns",
+        )
+    elif last and not last.through_wrapper:
+        location = stream.location_beside(last.forward_site, last.site) or backward_at
+        label = "goes round the DDP wrapper"
+        fix = (
+            "call the wrapped model, `model(...)`, and move this logic into its `forward`: DDP only reduces after that"
+        )
+    else:
+        fix = "run the last micro-batch of each step, forward and backward, outside `no_sync`"
+    yield Finding(
+        "unsynced-gradients",
+        f"the gradients of {len(found.names)} of {found.out_of} tensors are not reduced across ranks",
+        location=location or backward_at,
+        label=label,
+        evidence={
+            "candidate": f"at step {found.step + 1}, their norms differ between ranks by up to {found.largest:.1%}",
+            "which": listed(found.names),
+        },
+        related=related((backward_at, "the backward pass"), besides=location),
+        fix=fix,
+    )

@@ -1,0 +1,35 @@
+"""Weights that are tied on the reference are separate on the candidate.
+
+Why it matters: each copy then gets only its own part of the gradient, and it is another model that trains.
+Usual cause: moving to XLA, or building on the meta device, makes a new parameter for each name.
+Not reported: weights that are separate on both sides.
+"""
+
+from samerun.findings import Finding
+from samerun.record.run import Runs
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, related
+
+ORDER = 8
+EXPLAINS = ("init-mismatch", "step-mismatch", "gradient-scale")
+
+
+def check(runs: Runs) -> Outcomes:
+    if runs.reference is None:
+        yield NEEDS_REFERENCE
+        return
+    stream = runs.candidate.first
+    for name, theirs in runs.reference.first.weights.items():
+        own = stream.weights.get(name)
+        if own is not None and theirs.tied_to and not own.tied_to and not own.buffer:
+            model = stream.models[name.partition("/")[0]]
+            location = stream.location(own.site, model.site)
+            yield Finding(
+                "untied-weights",
+                f"`{own.name}` is `{theirs.tied_to}` on the reference, and a separate tensor on the candidate",
+                location=location,
+                label="this tie does not last until training",
+                related=related((stream.location(model.site), "the model is built here"), besides=location),
+                fix=f"tie them again after the model is moved or materialised, and before the optimizer is built: "
+                f"`model.{own.name} = model.{theirs.tied_to}`",
+            )
+            return
