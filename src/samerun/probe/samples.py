@@ -40,7 +40,7 @@ class _Seen:
 
 
 def _samplers(loader: Any) -> Iterator[Any]:
-    pending = [getattr(loader, "batch_sampler", None) or getattr(loader, "sampler", None)]
+    pending = [loader._index_sampler]
     for _ in range(8):
         if pending and (sampler := pending.pop()) is not None:
             yield sampler
