@@ -22,6 +22,9 @@ def check(runs: Runs) -> Outcomes:
     found = next(disagreements(runs, lambda detail: detail.gradients), None)
     if found is None:
         return
+    if stream.parallel("join"):
+        yield Unchecked("under `Join`, ranks' steps do not line up")
+        return
     parted = next(disagreements(runs, lambda detail: detail.weights), None)
     if parted is None and len(stream.steps) > 2:
         yield Unchecked("gradients differ between ranks but weights do not, as where weights are averaged instead")
