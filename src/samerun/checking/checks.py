@@ -9,6 +9,7 @@ from samerun import rules, standin
 from samerun.accepting import apply_accepted
 from samerun.checking.failures import failure
 from samerun.checking.observing import Observed, observe
+from samerun.checking.patching import with_patch
 from samerun.checking.results import conclude
 from samerun.checking.workspace import Progress, Setup, Workspace
 from samerun.errors import SamerunError
@@ -33,7 +34,10 @@ def check(
         raise SamerunError(f"{settings.keep} already holds a record. Give --keep a folder of its own.")
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(Workspace(settings, launcher or stack.enter_context(Launcher()), progress))
-        result = compare(workspace, Setup("reference", reference), Setup("candidate", candidate))
+        setups = Setup("reference", reference), Setup("candidate", candidate)
+        result = compare(workspace, *setups)
+        if settings.diff:
+            result = with_patch(workspace, setups, result, compare)
     return apply_accepted(result, settings.accept)
 
 
