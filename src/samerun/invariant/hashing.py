@@ -45,9 +45,14 @@ def scramble(state: Tensor) -> Tensor:
     return _fold(state, 31, 64)
 
 
+def shift_right(words: Tensor, shift: int) -> Tensor:
+    """XLA shifts by dividing, which rounds a negative number up unless the bits that fall off are zero."""
+    return (words & -(1 << shift) if words.device.type == "xla" else words) >> shift
+
+
 def _fold(words: Tensor, shift: int, bits: int) -> Tensor:
     # The mask undoes the sign extension of a signed shift.
-    return (words >> shift).bitwise_and_((1 << (bits - shift)) - 1).bitwise_xor_(words)
+    return shift_right(words, shift).bitwise_and_((1 << (bits - shift)) - 1).bitwise_xor_(words)
 
 
 def by_sample(samples: Tensor, shape: Sequence[int], axis: int) -> tuple[int, ...]:
@@ -111,7 +116,7 @@ def _ingredients(key: int, samples: Tensor, shape: Sequence[int]) -> tuple[Tenso
     """The two halves of each line's bits, as columns, and the bits of each column, as a row."""
     lines = long_words(key, samples, shape[:-1]).reshape(-1, 1)
     # Some devices saturate a narrowing cast, so both halves are brought into range first.
-    low, high = ((lines << 32) >> 32).to(torch.int32), (lines >> 32).to(torch.int32)
+    low, high = ((lines << 32) >> 32).to(torch.int32), shift_right(lines, 32).to(torch.int32)
     # A bijection: two columns with equal bits would be equal in every line.
     columns = torch.arange(shape[-1], dtype=torch.int32, device=samples.device) * signed(0x9E3779B1, 32)
     columns = _fold(_fold(columns, 16, 32) * signed(0x85EBCA6B, 32), 13, 32)

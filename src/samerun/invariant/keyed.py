@@ -39,7 +39,7 @@ def uniform(
     _require_real(dtype)
     layout = hashing.by_sample(samples, shape, axis)
     bits = opaque.words(key, samples.to(device), layout)
-    values = (bits >> 9).to(torch.float32).add_(2**22 + 0.5).mul_(2**-23).to(dtype)
+    values = hashing.shift_right(bits, 9).to(torch.float32).add_(2**22 + 0.5).mul_(2**-23).to(dtype)
     if dtype.itemsize < 4:
         values = values.clamp(max=1 - torch.finfo(dtype).eps / 2)
     return hashing.as_requested(values, axis).contiguous()
