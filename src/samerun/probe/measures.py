@@ -8,6 +8,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from samerun.loop import lazy
 from samerun.loop.tensors import is_readable, is_sharded, local, strided
 from samerun.probe.recorder import recorder
 from samerun.probe.weights import finite
@@ -42,10 +43,11 @@ class Measurement:
         self._trained = [tensor for tensor in own if tensor.grad is not None]
         self._tensors = {name: t for name, t in tensors.items() if is_readable(t) and not is_sharded(t)}
         self._sampled = self._trained[:: len(self._trained) // _SAMPLED_TENSORS + 1]
-        self._gradient_norms = _norms([tensor.grad for tensor in self._trained])  # type: ignore[misc]
-        self._weight_norms = _norms(list(self._tensors.values()))
-        self._before = _sample(self._sampled)
-        self._gradients = _sample([tensor.grad for tensor in self._sampled])  # type: ignore[misc]
+        self._summaries = lazy.Summaries([*self._trained, *self._tensors.values()])
+        self._summaries.add(_norms, [tensor.grad for tensor in self._trained])  # type: ignore[misc]
+        self._summaries.add(_norms, list(self._tensors.values()))
+        self._summaries.add(_sample, self._sampled)
+        self._summaries.add(_sample, [tensor.grad for tensor in self._sampled])  # type: ignore[misc]
 
     def finish(self, step: schema.Step, detailed: bool) -> None:
         record = recorder()
@@ -55,7 +57,7 @@ class Measurement:
 
         def write(read: list[Tensor]) -> None:
             gradient_norms, weight_norms = read[0].tolist(), read[1].tolist()
-            change, driven = read[3] - read[2], read[4] != 0
+            change, driven = read[4] - read[2], read[3] != 0
             step.gradient_norm = finite(math.hypot(*gradient_norms)) if all(whole) else None
             step.gradients = _digest([norm for norm, kept in zip(gradient_norms, whole, strict=True) if kept])
             step.weights = _digest(weight_norms)
@@ -68,8 +70,9 @@ class Measurement:
                 weights = dict(zip(self._tensors, map(finite, weight_norms), strict=True))
                 record.add(schema.Detail(step.index, gradients, weights))
 
-        after = _sample(self._sampled)
-        record.when_read([self._gradient_norms, self._weight_norms, self._before, after, self._gradients], write)
+        summaries = self._summaries
+        summaries.add(_sample, self._sampled)
+        record.when_read(summaries.tensors, lambda read: write(summaries.finish(read)))
 
 
 def _describe_graph(step: schema.Step, trained: list[Tensor]) -> None:

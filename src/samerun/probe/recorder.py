@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from samerun.inject.frames import Stack
+from samerun.loop import lazy
 from samerun.loop.signals import PerReplica, position, thread
 from samerun.record import schema
 from samerun.record.redaction import redact
@@ -24,6 +25,7 @@ from samerun.record.writer import Writer
 P = ParamSpec("P")
 T = TypeVar("T")
 _MOST_DEFERRED = 1024
+_LAG = 4
 _MOST_SITES = 20_000
 _FLUSH_SECONDS = 0.5
 
@@ -60,7 +62,7 @@ class Recorder:
         self._writer: Writer | None = None
         self._early: list[schema.Event] = []
         self._sites: dict[Stack, int] = {}
-        self._deferred: collections.deque[Callable[[], None]] = collections.deque()
+        self._deferred: collections.deque[tuple[list[Tensor], Callable[[list[Tensor]], None]]] = collections.deque()
         self._flushed = 0.0
         self._states: dict[type, Any] = {}
 
@@ -96,14 +98,21 @@ class Recorder:
         if not any(tensor.device.type == "xla" for tensor in tensors):
             use([tensor.cpu() for tensor in tensors])
             return
-        kept = [tensor.detach().clone() for tensor in tensors]
-        self._deferred.append(lambda: use([tensor.cpu() for tensor in kept]))
+        self._deferred.append(([tensor.detach().clone() for tensor in tensors], use))
+        # What the script's own barriers have computed can be fetched. The newest is left, as it may still be running.
+        while len(self._deferred) > _LAG and not lazy.pending(self._deferred[0][0]):
+            self._read_oldest()
         if len(self._deferred) > _MOST_DEFERRED:
-            self._deferred.popleft()()
+            self.read_deferred()
 
     def read_deferred(self) -> None:
+        lazy.compute([tensor for tensors, _ in self._deferred for tensor in tensors])
         while self._deferred:
-            self._deferred.popleft()()
+            self._read_oldest()
+
+    def _read_oldest(self) -> None:
+        tensors, use = self._deferred.popleft()
+        use([tensor.cpu() for tensor in tensors])
 
     def sync(self, *, urgent: bool = False) -> None:
         """Bring the file up to date. Under `record`, events wait for up to half a second unless it is urgent."""

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
-from samerun.loop import models, steps
+from samerun.loop import lazy, models, steps
 from samerun.loop.models import Model
 from samerun.loop.tensors import is_readable, is_sharded, local, raw_bytes, strided
 from samerun.probe.recorder import guarded, recorder
@@ -45,7 +45,9 @@ def describe(model: Model, training: bool) -> None:
         if not is_readable(tensor):
             continue
         own_name = name.rpartition(".")[2]
-        weight = schema.Weight(name, list(tensor.shape), 0, None, None, str(tensor.dtype).removeprefix("torch."))
+        weight = schema.Weight(
+            name, list(tensor.shape), 0, None, None, str(lazy.stored_type(tensor)).removeprefix("torch.")
+        )
         weight.site = record.site(models.built_at(module, own_name))
         weight.buffer, weight.frozen = not is_parameter, is_parameter and not tensor.requires_grad
         weight.sharded, weight.loaded = is_sharded(tensor), own_name in _loaded.get(module, ())

@@ -14,7 +14,7 @@ from samerun.record.run import Runs
 from samerun.rules._kit import Outcomes
 
 ORDER = 9
-EXPLAINS = ("step-mismatch", "schedule-horizon")
+EXPLAINS = ("step-mismatch", "gradient-scale", "schedule-horizon")
 _SIXTEEN_BITS = ("bfloat16", "float16")
 
 

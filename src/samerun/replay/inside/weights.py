@@ -5,7 +5,7 @@ import weakref
 from torch import Tensor
 from torch.optim import Optimizer
 
-from samerun.loop import batches, models, steps
+from samerun.loop import batches, lazy, models, steps
 from samerun.loop.models import Model
 from samerun.loop.signals import position
 from samerun.loop.tensors import is_readable
@@ -43,7 +43,7 @@ def _start(name: str, tensor: Tensor, required: bool) -> None:
             return
         store.assign(tensor, store.perturb(values, told.perturbation * required, name))
     saved_after[name] = -1
-    if required and tensor.is_floating_point() and tensor.element_size() < 4:
+    if required and tensor.is_floating_point() and lazy.stored_type(tensor).itemsize < 4:
         stage.note(
             stage.report.doubts, "the weights are in 16 bits, whose rounding hides the cause; load them in float32"
         )
