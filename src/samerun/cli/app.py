@@ -16,10 +16,11 @@ from samerun.cli.report import report
 from samerun.cli.rule import rule
 from samerun.cli.run import run
 from samerun.cli.trials import trials
+from samerun.cli.why import why
 from samerun.errors import SamerunError
 
 # In the order that --help lists them. A command that takes `*words` gets the rest of the line untouched.
-COMMANDS: tuple[Callable[..., int], ...] = (check, record, report, run, trials, rule, demo)
+COMMANDS: tuple[Callable[..., int], ...] = (check, record, report, run, trials, why, rule, demo)
 
 _HELP = ("-h", "--help")
 

@@ -32,6 +32,12 @@ class Study:
     from_table: bool = False
 
 
+def require_valid_limits(margin: float | None, max_runs: int) -> None:
+    require_valid_margin(margin)
+    if max_runs < 2:
+        raise SamerunError(f"--max-runs counts seeds per side, and a spread needs 2 or more, not {max_runs}.")
+
+
 def run_study(
     reference: Setup,
     candidate: Setup,
@@ -41,9 +47,7 @@ def run_study(
     progress: Progress = lambda text, share: None,
 ) -> Study:
     """Stop at the first seed that decides. The verdict does not depend on how many runs went on at once."""
-    require_valid_margin(margin)
-    if max_runs < 2:
-        raise SamerunError(f"--max-runs counts seeds per side, and a spread needs 2 or more, not {max_runs}.")
+    require_valid_limits(margin, max_runs)
     setups = (reference, candidate)
     pairs: list[Pair] = []
     judgement = judge(pairs, margin)
@@ -57,7 +61,7 @@ def run_study(
         likely, longest = (runner.seconds_left(setups, seeds - len(pairs)) for seeds in (expected, max_runs))
         if likely is not None and longest is not None:
             text += (
-                f", {_clock(likely)} to {_clock(longest)} left" if expected < max_runs else f", {_clock(likely)} left"
+                f", {clock(likely)} to {clock(longest)} left" if expected < max_runs else f", {clock(likely)} left"
             )
         progress(text, len(pairs) / expected)
 
@@ -88,6 +92,6 @@ def study_of_table(
     return Study(results.metric, results.names, tuple(results.pairs), judgement, tuple(results.notes), from_table=True)
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"

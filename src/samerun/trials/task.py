@@ -61,8 +61,8 @@ def perform(task: Task, launcher: Launcher, stop: threading.Event) -> Record | N
         stack.callback(remove_link, task.folder.overlay)
         values = {"out": str(task.folder.out), "port": str(port.number)}
         command = Command(
-            tuple(_filled(word, values) for word in task.command.argv),
-            {name: _filled(value, values) for name, value in task.command.env.items()},
+            tuple(filled(word, values) for word in task.command.argv),
+            {name: filled(value, values) for name, value in task.command.env.items()},
             task.command.processes,
         )
         # torchrun takes its options from variables that start with PET_.
@@ -89,7 +89,7 @@ def perform_alone(task: Task) -> Record | None:
         return perform(task, launcher, threading.Event())
 
 
-def _filled(text: str, values: Mapping[str, str]) -> str:
+def filled(text: str, values: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda match: match[1] or values[match[2]], text)
 
 
