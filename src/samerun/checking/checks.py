@@ -7,6 +7,8 @@ from pathlib import Path
 
 from samerun import rules, standin
 from samerun.accepting import apply_accepted
+from samerun.checking import devices
+from samerun.checking.curing import check_cured
 from samerun.checking.failures import failure
 from samerun.checking.observing import Observed, observe
 from samerun.checking.patching import with_patch
@@ -15,6 +17,7 @@ from samerun.checking.workspace import Progress, Setup, Workspace
 from samerun.errors import SamerunError
 from samerun.findings import Result
 from samerun.launch import Command, Launcher
+from samerun.operators.repro import require_replaceable
 from samerun.record.reader import record_files
 from samerun.record.replayed import Replay
 from samerun.record.run import Runs
@@ -32,16 +35,22 @@ def check(
     """Several checks that share a `launcher` share its warm interpreters."""
     if settings.keep and record_files(settings.keep):
         raise SamerunError(f"{settings.keep} already holds a record. Give --keep a folder of its own.")
+    if settings.repro:
+        require_replaceable(settings.repro)
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(Workspace(settings, launcher or stack.enter_context(Launcher()), progress))
         setups = Setup("reference", reference), Setup("candidate", candidate)
-        result = compare(workspace, *setups)
+        result = check_cured(workspace, setups, examine) if settings.fix else compare(workspace, *setups)
         if settings.diff:
             result = with_patch(workspace, setups, result, compare)
     return apply_accepted(result, settings.accept)
 
 
 def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
+    return examine(workspace, reference, candidate)[0]
+
+
+def examine(workspace: Workspace, reference: Setup, candidate: Setup) -> tuple[Result, Runs]:
     sides = theirs, own = observe(workspace, [reference, candidate])
     if workspace.settings.keep:
         for side in sides:
@@ -54,9 +63,12 @@ def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
     if own.failed and "uneven-steps" not in found:
         raise failure(own)
     explained = rules.explain(found, "gradient-scale", "step-mismatch")
-    replayed = _no_replay(workspace, found) or replay(workspace, theirs.setup, own.setup, runs, explained)
+    further = devices.follow_ups(workspace.settings, runs, explained)
+    replayed = _no_replay(workspace, found) or replay(workspace, theirs.setup, own.setup, runs, explained, further)
+    notices = [*_notices(sides), *devices.finish(workspace, own.setup, replayed)]
     commands = [str(side.setup.command) for side in sides]
-    return conclude(Runs(own.run, theirs.run, replayed), commands, _notices(sides))
+    runs = Runs(own.run, theirs.run, replayed)
+    return conclude(runs, commands, notices), runs
 
 
 def _no_replay(workspace: Workspace, found: set[str]) -> Replay | None:

@@ -26,6 +26,7 @@ class Keys:
         self._step = -1
         self._batch: Hashable = None
         self._counts: collections.Counter[str] = collections.Counter()
+        self._sites: dict[int, str] = {}
         self._repeats: dict[int, tuple[int, Sequence[int], int]] = {}
 
     def next(self, step: int, batch: Hashable, site: str, samples: Sequence[int]) -> tuple[int, Sequence[int], int]:
@@ -41,6 +42,11 @@ class Keys:
         if (step, batch) != (self._step, self._batch):
             self._step, self._batch = step, batch
             self._counts.clear()
+            self._sites.clear()
+        # A script rewinds it too, to give two passes over a batch the same masks.
+        if self._sites.get(bookmark) == site:
+            return self._repeats[bookmark]
+        self._sites[bookmark] = site
         earlier = self._counts[site]
         self._counts[site] += 1
         self._repeats[bookmark] = keyed.mix(self._seed, step, site), samples, earlier

@@ -1,0 +1,174 @@
+"""`check --fix` and `run --fix`."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from samerun import remedies, rules
+from samerun.checking.measuring import Options, options_like, remedy_options
+from samerun.checking.workspace import Setup, Workspace
+from samerun.errors import SamerunError
+from samerun.findings import Result
+from samerun.launch import Command, run_attached
+from samerun.record.reader import read_run
+from samerun.record.run import Run, Runs
+from samerun.remedies import notes
+
+__all__ = ["JOB", "check_cured", "cured", "remedy_options", "run_fixed"]
+
+JOB = "samerun.remedies"
+Examine = Callable[[Workspace, Setup, Setup], tuple[Result, Runs]]
+
+_KEPT_OPTIONS = "remedies.json"
+# One cause can hide another: the gradient's scale only shows once gradients are reduced.
+_MOST_ROUNDS = 4
+# Linux takes 128 KiB in one environment variable.
+_LARGEST_OPTIONS = 100_000
+
+
+def cured(setup: Setup, runs: Runs, codes: Collection[str]) -> Setup:
+    """`setup` with `codes` cured, as far as `runs`, the records of an uncured check, allow."""
+    return _with(setup, {**remedy_options(runs, codes, setup.name), "quiet": True})
+
+
+def _with(setup: Setup, options: Options) -> Setup:
+    return dataclasses.replace(setup, layers={**setup.layers, JOB: _require_small(options)})
+
+
+def check_cured(workspace: Workspace, setups: Sequence[Setup], examine: Examine) -> Result:
+    """Observe both sides as they are, and then check them cured, again while that shows more that can be cured."""
+    keep = workspace.settings.keep
+    with _settings(workspace, keep=None):
+        with _settings(workspace, replay=False):
+            result, runs = examine(workspace, *setups)
+        before = _alarms(result)
+        plans = [remedy_options(runs, {*remedies.SAFE, *before}, setup.name) for setup in setups]
+        result, runs, said = _round(workspace, setups, plans, examine)
+        for _ in range(_MOST_ROUNDS - 1):
+            if not _extend(plans[1], runs, _alarms(result)):
+                break
+            before += _alarms(result)
+            result, runs, said = _round(workspace, setups, plans, examine)
+    for setup, run in zip(setups, (runs.reference, runs.candidate), strict=True):
+        if keep and run:
+            shutil.copytree(run.folder, keep / setup.name, dirs_exist_ok=True)
+    if keep:
+        (keep / _KEPT_OPTIONS).write_text(json.dumps(plans[1]))
+    summary = _summary(list(dict.fromkeys(before)), _alarms(result))
+    return dataclasses.replace(result, notices=(summary, *said, *result.notices))
+
+
+def _round(
+    workspace: Workspace, setups: Sequence[Setup], plans: Sequence[Options], examine: Examine
+) -> tuple[Result, Runs, list[str]]:
+    folder = workspace.new_folder("notes")
+    sides = [_with(s, {**plan, "notes": str(folder), "quiet": True}) for s, plan in zip(setups, plans, strict=True)]
+    try:
+        result, runs = examine(workspace, *sides)
+    except SamerunError as error:
+        # A script may have its batch size written into other places too.
+        if plans[1]["measured"].pop("batch", None) is None:
+            raise SamerunError(f"The script runs as it is, but not with the remedies applied. {error}") from error
+        result, runs, said = _round(workspace, setups, plans, examine)
+        return result, runs, [*said, "Limit of the remedy for global-batch-changed: the script fails at another batch."]
+    return result, runs, notes.read(folder)
+
+
+def _extend(plan: Options, runs: Runs, remaining: Collection[str]) -> bool:
+    """Add the cures that only this round could measure. False if there are none."""
+    new = [code for code in remaining if code in remedies.CURABLE and code not in plan["codes"]]
+    if not new:
+        return False
+    measured = remedy_options(runs, new)["measured"]
+    if any(code in remedies.SCHEDULE for code in new):
+        plan["measured"]["schedule"] = remedy_options(runs, [*plan["codes"], *new])["measured"]["schedule"]
+    plan["measured"].update({key: measured[key] for key in ("scale", "unsynced", "batch") if measured.get(key)})
+    plan["codes"] = [*plan["codes"], *new]
+    return True
+
+
+@contextlib.contextmanager
+def _settings(workspace: Workspace, **changes: Any) -> Iterator[None]:
+    settings = workspace.settings
+    workspace.settings = dataclasses.replace(settings, **changes)
+    try:
+        yield
+    finally:
+        workspace.settings = settings
+
+
+def _alarms(result: Result) -> list[str]:
+    return [finding.code for finding in result.findings if finding.severity != "note"]
+
+
+def _summary(before: Sequence[str], after: Collection[str]) -> str:
+    gone = [code for code in before if code not in after]
+    outcome = f"They removed {', '.join(gone)}." if gone else "They removed no finding."
+    if any(code not in remedies.SAFE for code in gone):
+        outcome += " Some rest on measurements: add `--keep DIR` here, and then use `run --fix --like DIR`."
+    return f"Both sides ran with the remedies applied, so this says nothing of the script as it is. {outcome}"
+
+
+def run_fixed(command: Command, like: Path | None = None) -> int:
+    """Run the command to its end, cured. `like` is a record of the reference, or the folder of a `check --keep`."""
+    options = {"codes": list(remedies.SAFE)} if like is None else _require_small(_options_from(like))
+    with tempfile.TemporaryDirectory(prefix="samerun-") as folder:
+        status = run_attached(command, {JOB: {**options, "notes": folder}})
+        if not notes.read(Path(folder)):
+            print("samerun: the remedies changed nothing on this machine", file=sys.stderr)
+    return status
+
+
+def _options_from(like: Path) -> Options:
+    if (like / _KEPT_OPTIONS).exists():
+        return _kept_options(like / _KEPT_OPTIONS)
+    if not all((like / side).is_dir() for side in ("reference", "candidate")):
+        return _like_alone(_trained(like))
+    runs = Runs(_trained(like / "candidate"), reference := _trained(like / "reference"))
+    found = [finding.code for finding in rules.judge(runs)[0] if finding.severity != "note"]
+    options = remedy_options(runs, {*remedies.SAFE, *found, "gradient-scale"})
+    options["measured"]["scale"] = options_like(reference)["measured"]["scale"]
+    return options
+
+
+@dataclasses.dataclass
+class _Kept:
+    codes: list[str]
+    measured: Options
+
+
+def _kept_options(file: Path) -> Options:
+    try:
+        return dataclasses.asdict(msgspec.json.decode(file.read_bytes(), type=_Kept))
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise SamerunError(f"Cannot read {file}: {error}. Make it again with `check --fix --keep`.") from error
+
+
+def _like_alone(reference: Run) -> Options:
+    if not reference.finished:
+        print("samerun: the recorded run did not finish, so its schedule is not restored", file=sys.stderr)
+    return options_like(reference)
+
+
+def _trained(folder: Path) -> Run:
+    run = read_run(folder)
+    if not run.trained:
+        raise SamerunError(f"The record in {folder} holds no optimizer step, so there is nothing to be like.")
+    return run
+
+
+def _require_small(options: Options) -> Options:
+    if (size := len(json.dumps(options))) > _LARGEST_OPTIONS:
+        raise SamerunError(
+            f"The model has too many tensors for the measured remedies ({size:,} bytes of measurements, and "
+            f"{_LARGEST_OPTIONS:,} fit). `samerun run --fix` without --like applies the others."
+        )
+    return options

@@ -1,0 +1,125 @@
+"""The ranks that hold the same model and get different data, and ways for them to agree that cannot hang."""
+
+import json
+import os
+import sys
+import time
+import weakref
+import zlib
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop.models import Model
+from samerun.loop.tensors import is_distributed, is_readable, is_sharded, local, raw_bytes, strided
+from samerun.remedies import notes
+from samerun.remedies.names import tag
+
+_PATIENCE_SECONDS = 60
+_MOST_VALUES = 1 << 14
+
+# The data-parallel group, once a wrapper has named it.
+_ranks: list[int] = []
+_group: Any = None
+
+
+def is_grouped() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def place() -> tuple[int, int] | None:
+    """This replica's number, and how many there are. None where ranks may as well be parts of one model."""
+    if not is_grouped():
+        xla = sys.modules.get("torch_xla.runtime")
+        return (xla.global_ordinal(), xla.world_size()) if xla else (0, 1)
+    return (_ranks.index(dist.get_rank()), len(_ranks)) if dist.get_rank() in _ranks else None
+
+
+def ranks() -> list[int]:
+    return _ranks or list(range(dist.get_world_size()))
+
+
+def width() -> int:
+    return (place() or (0, dist.get_world_size()))[1]
+
+
+def is_as_measured(code: str, world: int) -> bool:
+    """A factor or a batch size that was measured at one number of processes is wrong at another."""
+    here = dist.get_world_size() if is_grouped() else int(os.environ.get("WORLD_SIZE") or width())
+    if here != world:
+        notes.could_not(code, f"it was measured on {world} processes and this run has {here}, so it is left alone")
+    return here == world
+
+
+def group() -> Any:
+    return _group and _group()
+
+
+def whole_tensors(model: Model) -> dict[int, Tensor]:
+    """By tag, each once, without shards."""
+    found: dict[int, tuple[int, Tensor]] = {}
+    for name, tensor, _, _ in model.tensors():
+        if is_readable(tensor) and not is_sharded(tensor) and not is_distributed(tensor):
+            found.setdefault(id(tensor), (tag(f"{model.key}/{name}", tensor.shape), tensor))
+    return dict(found.values())
+
+
+def digest(tensor: Tensor) -> int:
+    return zlib.crc32(raw_bytes(strided(local(tensor), _MOST_VALUES)))
+
+
+def _store() -> Any:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"samerun/{attempt}", dist.distributed_c10d._get_default_store())
+
+
+def _appear(keys: list[str]) -> bool:
+    store, deadline, pause = _store(), time.monotonic() + _PATIENCE_SECONDS, 0.001
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause := min(2 * pause, 0.1))
+    return True
+
+
+def from_first_rank(topic: str, own: int) -> int:
+    """Rank 0 never waits. Another rank keeps its own number if rank 0's does not come."""
+    if dist.get_rank() == 0:
+        _store().set(topic, str(own))
+        return own
+    return int(_store().get(topic)) if _appear([topic]) else own
+
+
+def compare(topic: str, own: dict[int, int]) -> tuple[list[int], list[int]] | None:
+    """Of the keys that all replicas have, those with equal values and those without.
+
+    None, for all of them, if one does not come. Otherwise all are here, and a collective call is safe.
+    """
+    store, keys = _store(), [f"{topic}/{rank}" for rank in ranks()]
+    store.set(f"{topic}/{dist.get_rank()}", json.dumps(list(own.items())))
+    if store.compare_set(f"{keys[0]}/outcome", "", "met" if _appear(keys) else "missed") != b"met":
+        return None
+    tables = [dict(json.loads(store.get(key))) for key in keys]
+    values = {key: {table[key] for table in tables} for key in sorted(set(own).intersection(*tables))}
+    return [key for key in values if len(values[key]) == 1], [key for key in values if len(values[key]) > 1]
+
+
+def _wrap(call: Call, wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    global _group
+    call(wrapper, *args, **kwargs)
+    # A group that outlives `destroy_process_group` can abort the process as it exits.
+    _group = weakref.ref(wrapper.process_group)
+    _ranks[:] = dist.get_process_group_ranks(_group())
+
+
+def _shard(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    mesh = kwargs.get("mesh")
+    _ranks[:] = range(dist.get_world_size()) if mesh is None else mesh.mesh.flatten().tolist()
+    return call(*args, **kwargs)
+
+
+def install() -> None:
+    intercept("torch.nn.parallel.distributed:DistributedDataParallel.__init__", Layer.REMEDY, _wrap)
+    intercept("torch.distributed.fsdp._fully_shard._fully_shard:fully_shard", Layer.REMEDY, _shard)
