@@ -49,7 +49,7 @@ def test_a_schedule_that_is_cut_short_on_both_sides_is_correct(observe):
 
 
 def test_a_horizon_inside_the_optimizer(observe):
-    finding = assert_names(observe(optimizer=FADING.format("20 * world")), "schedule-horizon", "LambdaLR")
+    finding = assert_names(observe(optimizer=FADING.format("20 * world")), "schedule-horizon", "Fading(")
     assert "`total` is 40" in finding.evidence["setting"]
     assert_clean(observe(optimizer=FADING.format("20")))
 

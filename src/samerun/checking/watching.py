@@ -66,7 +66,10 @@ class Watch:
 
     def _is_deadlocked(self, now: float) -> bool:
         waiting = [status.inside for status in self.statuses if not status.ended]
-        return bool(waiting) and all(waiting) and self._idle_for(now) > _DEADLOCK_SECONDS
+        # Ranks that are all in one call may only be slow, as when a name server keeps a rendezvous waiting.
+        places = {(status.inside, status.collectives, status.backwards, status.ended) for status in self.statuses}
+        patience = _DEADLOCK_SECONDS * (1 if len(places) > 1 else 8)
+        return bool(waiting) and all(waiting) and self._idle_for(now) > patience
 
     def _idle_for(self, now: float) -> float:
         then, used = self._cpu

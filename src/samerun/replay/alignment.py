@@ -71,6 +71,8 @@ def _match(theirs: Loaded, own: Loaded) -> str | None:
     paddings = list(_paddings(arrays))
     found = None
     for axis in axes:
+        if _same_corners(theirs, own, axis):
+            return "placed" if not _is_constant(arrays) else "constant"
         for padding in paddings:
             rows = [_signatures(side, axis, padding) for side in (theirs, own)]
             if _equal(*rows):
@@ -81,6 +83,26 @@ def _match(theirs: Loaded, own: Loaded) -> str | None:
         return found or "shared"
     # Rows that were flattened or packed together can only be compared as a bag of values.
     return "unplaced" if not axes and any(_same_values(theirs, own, padding) for padding in paddings) else None
+
+
+def _same_corners(theirs: Loaded, own: Loaded, axis: int) -> bool:
+    """Rows of other lengths agree where both reach. A shift by one token drops a row's end only if it is the longest."""
+    known: dict[int, list[Array]] = collections.defaultdict(list)
+    for ids, array in theirs:
+        for sample, row in zip(ids, np.moveaxis(array, axis, 0), strict=True):
+            known[sample].append(row)
+
+    def agree(one: Array, other: Array) -> bool:
+        corner = tuple(slice(min(lengths)) for lengths in zip(one.shape, other.shape, strict=True))
+        longer = one if one.size > other.size else other
+        beyond = np.ones(longer.shape, dtype=bool)
+        beyond[corner] = False
+        return np.array_equal(one[corner], other[corner]) and len(np.unique(longer[beyond])) <= 2
+
+    rows = [pair for ids, array in own for pair in zip(ids, np.moveaxis(array, axis, 0), strict=True)]
+    return {sample for sample, _ in rows} == known.keys() and all(
+        any(agree(row, other) for other in known[sample]) for sample, row in rows
+    )
 
 
 def _is_constant(arrays: list[Array]) -> bool:
