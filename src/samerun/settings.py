@@ -25,6 +25,8 @@ class Settings:
 
     accept: tuple[str, ...] = ()
     max_samples: int = 20_000
+    train_seconds: float = 60
+    skim_seconds: float = 240
     timeout: float = 300
     replay: bool = True
     replay_steps: int = 3
@@ -82,9 +84,12 @@ def _list_of(item: _Kind, example: str) -> _Kind:
 _SWITCH = _Kind("true or false, without quotes", lambda value: isinstance(value, bool))
 _CODE = _Kind("a finding code", lambda value: isinstance(value, str))
 _PATH = _Kind("a path", lambda value: isinstance(value, str | Path) and value != "" and "\0" not in str(value))
+_SECONDS = _Kind("a number of seconds, 0 or more", lambda value: type(value) in (int, float) and 0 <= value < math.inf)
 _KINDS = {
     "accept": _list_of(_CODE, '["shared-noise"]'),
     "max_samples": _whole_number(0),
+    "train_seconds": _SECONDS,
+    "skim_seconds": _SECONDS,
     "timeout": _Kind("a number of seconds above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf),
     "replay": _SWITCH,
     "replay_steps": _whole_number(1),

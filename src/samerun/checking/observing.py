@@ -11,6 +11,7 @@ from samerun.checking.workspace import Setup, Workspace
 from samerun.launch.command import python_target
 from samerun.record.reader import read_run, record_files
 from samerun.record.run import Run
+from samerun.settings import Settings
 
 
 @dataclasses.dataclass
@@ -66,20 +67,25 @@ def _wants_gpus_from_the_start(observed: Observed) -> bool:
 
 
 def _run(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
-    limit = workspace.settings.max_samples
     watches: list[Watch] = []
     for setup in setups:
         folder = workspace.new_folder(setup.name)
         record, diagnostics = folder / "record", folder / "diagnostics"
         record.mkdir()
         diagnostics.mkdir()
-        probe = {"folder": str(record), "checking": True, "samples": limit, "diagnostics": str(diagnostics)}
-        running = workspace.start(setup, {"samerun.probe": probe}, folder)
+        probe = {"folder": str(record), "checking": True, "diagnostics": str(diagnostics)}
+        running = workspace.start(setup, {"samerun.probe": probe, **_limits(workspace.settings, folder)}, folder)
         watches.append(Watch(running, record, diagnostics, workspace.settings.timeout))
         if not workspace.side_by_side:
             wait_for(watches, lambda: _show(workspace, setups, watches))
     wait_for(watches, lambda: _show(workspace, setups, watches))
     return [_read(setup, watch) for setup, watch in zip(setups, watches, strict=True)]
+
+
+def _limits(settings: Settings, folder: Path) -> dict[str, dict[str, Any]]:
+    times = {"train_seconds": settings.train_seconds, "skim_seconds": settings.skim_seconds}
+    limits = {"folder": str(folder), "samples": settings.max_samples, **times}
+    return {"samerun.skim": limits} if settings.max_samples else {}
 
 
 def _show(workspace: Workspace, setups: Sequence[Setup], watches: Sequence[Watch]) -> None:
@@ -92,5 +98,5 @@ def _show(workspace: Workspace, setups: Sequence[Setup], watches: Sequence[Watch
 
 def _read(setup: Setup, watch: Watch) -> Observed:
     run = read_run(watch.record) if record_files(watch.record) else Run([], watch.record)
-    run.hung = watch.hung
+    run.hung = watch.hung and not run.skimmed
     return Observed(setup, run, watch, watch.record.parent)

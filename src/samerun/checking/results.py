@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samerun import rules
+from samerun.evidence import skims
 from samerun.evidence.endings import whereabouts
 from samerun.evidence.gradients import layers, measured
 from samerun.findings import Check, Result, Side
@@ -25,7 +26,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         checks=(_replay_check(runs.replay), *checks),
         reference=_side(runs.reference, commands[:1]) if runs.reference else None,
         candidate=_side(runs.candidate, commands[1:]),
-        notices=tuple(dict.fromkeys([*notices, *notes])),
+        notices=tuple(dict.fromkeys([*notices, *skims.notices(named), *notes])),
         proof=_proof(runs.replay),
     )
 
@@ -39,7 +40,7 @@ def _side(run: Run, command: Sequence[str]) -> Side:
         steps=run.first.status.steps,
         samples=sum(stream.status.samples for stream in run.replicas) * run.width // len(run.replicas),
         device=run.device,
-        ending=ending,
+        ending="finished" if run.skimmed_to_end else ending,
     )
 
 

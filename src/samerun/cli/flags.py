@@ -34,7 +34,15 @@ class RunFlags:
     ] = None
     max_samples: Annotated[
         int | None,
-        Parameter(help=f"Stop each side after this many samples; 0 is no limit. Default: {Settings.max_samples}."),
+        Parameter(help=f"Train each side on this many samples; 0 is no limit. Default: {Settings.max_samples}."),
+    ] = None
+    train_seconds: Annotated[
+        float | None,
+        Parameter(help=f"Or for about this long; 0 is no limit. Default: {Settings.train_seconds}."),
+    ] = None
+    skim_seconds: Annotated[
+        float | None,
+        Parameter(help=f"Then skim the rest for at most this long; 0 stops there. Default: {Settings.skim_seconds}."),
     ] = None
     timeout: Annotated[
         float | None,

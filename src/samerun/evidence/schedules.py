@@ -2,12 +2,14 @@
 
 import bisect
 import itertools
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from samerun.evidence import skims
 from samerun.evidence.epochs import training_loaders
 from samerun.findings import Location
 from samerun.record import schema
@@ -96,7 +98,8 @@ class Course:
 
     @property
     def location(self) -> Location | None:
-        sites = [self.scheduler.site] if self.scheduler else []
+        hidden = self.is_constant and not self.optimizer.built_in
+        sites = [self.scheduler.site] if self.scheduler and not hidden else []
         return self.run.first.location(*sites, self.optimizer.site, self.optimizer.step_site)
 
     def points(self, values: list[float] | None = None, most: int = 200) -> list[list[float]]:
@@ -125,7 +128,15 @@ class Pair:
 
     @property
     def finished(self) -> bool:
-        return self.reference.run.finished and self.candidate.run.finished
+        """Both schedules were seen to their ends, in real steps or skimmed ones."""
+        sides = theirs, own = self.reference, self.candidate
+        if not all(c.run.finished or (c.run.skimmed_to_end and not skims.schedule_doubt(c.run)) for c in sides):
+            return False
+        if not any(skims.may_have_left_early(course.run) for course in sides):
+            return True
+        samples = [course.steps[-1].samples * course.run.width for course in sides]
+        as_long = math.isclose(*samples, rel_tol=0.02) or theirs.count == own.count
+        return as_long and theirs.anneals
 
     @property
     def follows_a_metric(self) -> bool:
@@ -223,6 +234,14 @@ def sample_axis_correction(reference: Run, candidate: Run) -> float:
 
 def courses(run: Run) -> list[Course]:
     return [Course(run, optimizer) for optimizer in run.first.optimizers.values() if run.first.steps_of(optimizer.id)]
+
+
+def seen_to_end(runs: Runs) -> bool:
+    """Whether the candidate can have no more epochs or evaluations than were seen."""
+    run = runs.candidate
+    if not run.skimmed_to_end or any(skim.unrecorded_loader for skim in skims.skims(run)):
+        return run.finished
+    return not skims.may_have_left_early(run) or any(pair.finished for pair in pairs(runs))
 
 
 def pairs(runs: Runs) -> Iterator[Pair]:

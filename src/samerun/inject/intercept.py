@@ -23,6 +23,7 @@ Handler = Callable[..., Any]
 class Layer(enum.IntEnum):
     """From the script's side to the library's."""
 
+    SKIM = enum.auto()
     PROBE = enum.auto()
     REPLAY = enum.auto()
     REMEDY = enum.auto()

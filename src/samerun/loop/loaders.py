@@ -170,6 +170,11 @@ def _next(call: Call, iterator: Any, /) -> Any:
     return data
 
 
+def source_of(iterator: Any) -> Pass | None:
+    owner: Pass | _Outer | None = _sources.get(iterator)
+    return owner.source if isinstance(owner, _Outer) else owner
+
+
 def _own(iterator: Any) -> Call:
     function: Call = iterator._collate_fn.function
     return function

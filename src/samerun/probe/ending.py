@@ -105,9 +105,14 @@ def _stop_at_limit() -> None:
     world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     # A loop whose samples cannot be counted is bounded by its steps.
     if options.samples and here.steps >= _FEWEST_STEPS and max(here.samples * world, here.steps) >= options.samples:
-        _end("stopped")
-        # Exiting would break the collectives of ranks that are a little behind. samerun ends them all.
-        threading.Event().wait()
+        stop()
+
+
+def stop() -> None:
+    """Close the record, and stand still."""
+    _end("stopped")
+    # Exiting would break the collectives of ranks that are a little behind. samerun ends them all.
+    threading.Event().wait()
 
 
 @guarded

@@ -54,9 +54,13 @@ def _length(dataset: Any) -> int | None:
     return None
 
 
+def is_recorded(source: Pass) -> bool:
+    return source.number < _MOST_PASSES
+
+
 @guarded
 def _begin(source: Pass) -> None:
-    if source.number >= _MOST_PASSES:
+    if not is_recorded(source):
         return
     record, loader = recorder(), source.loader
     base, _ = fingerprints.behind_subsets(loader.dataset)

@@ -26,7 +26,7 @@ _MOST_RATES = 8
 
 
 @dataclass
-class _Followed:
+class Followed:
     number: int
     steps: int = 0
     samples: int = 0
@@ -55,7 +55,7 @@ def _before(optimizer: Optimizer) -> None:
     record = recorder()
     state = record.state(_Steps)
     if optimizer not in state.followed:
-        state.followed[optimizer] = _Followed(state.count)
+        state.followed[optimizer] = Followed(state.count)
         record.add(optimizers.describe(optimizer, state.count))
         state.count += 1
     if _is_kept(state.followed[optimizer].steps, _DENSE_MEASUREMENTS):
@@ -66,7 +66,7 @@ def _before(optimizer: Optimizer) -> None:
 def _after(optimizer: Optimizer) -> None:
     record, here = recorder(), position()
     state = record.state(_Steps)
-    followed: _Followed = state.followed[optimizer]
+    followed: Followed = state.followed[optimizer]
     step = schema.Step(
         index=here.steps,
         optimizer=followed.number,
@@ -100,6 +100,29 @@ def _read_clip(step: schema.Step, norm: Any, clip: schema.Clip) -> None:
     # A sharded norm is left alone: reading it would be a collective call.
     if type(norm) is Tensor and norm.numel() == 1:
         recorder().when_read([norm.detach()], lambda read: setattr(clip, "norm", finite(read[0].item())))
+
+
+def followed(optimizer: Optimizer) -> Followed | None:
+    found: Followed | None = recorder().state(_Steps).followed.get(optimizer)
+    return found
+
+
+def left_out_from(count: int) -> int:
+    """How many steps from this one on come before the next that is written."""
+    return -count % (1 << (count // _DENSE_STEPS).bit_length())
+
+
+def write_unmeasured(optimizer: Optimizer, followed: Followed) -> None:
+    """A step of which only the learning rate is known."""
+    here = position()
+    rates = [finite(float(group.get("lr") or 0)) or 0.0 for group in optimizer.param_groups[:_MOST_RATES]]
+    step = schema.Step(here.steps, followed.number, followed.steps, here.samples, rates, 0, 0)
+    followed.steps, followed.left_out = followed.steps + 1, step
+    if _is_kept(step.count, _DENSE_STEPS):
+        if found := optimizers.scheduler_of(optimizer):
+            step.ticks = int(found[0].last_epoch)
+        recorder().add(step)
+        followed.left_out = None
 
 
 def write_last_steps() -> None:

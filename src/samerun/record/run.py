@@ -28,6 +28,13 @@ class Run:
             )
         # Where nothing in the record says so, the launcher can: the processes were idle, and waiting.
         self.hung = False
+        self.skimmed = any(stream.skim for stream in self.streams)
+        for stream in self.streams if self.skimmed else ():
+            stream.end_at_skim()
+
+    @property
+    def skimmed_to_end(self) -> bool:
+        return self.skimmed and all(stream.skimmed_to_end for stream in self.streams)
 
     @property
     def trained(self) -> bool:

@@ -250,6 +250,20 @@ class RowUse:
 
 
 @dataclass
+class Skim:
+    """After `step` steps the script went on without training. The last such event holds."""
+
+    step: int
+    # It began because of the time, not the samples.
+    slow: bool = False
+    leapt: bool = False
+    may_leave_early: bool = False
+    unrecorded_loader: bool = False
+    schedule_doubt: str = ""
+    gave_up: str = ""
+
+
+@dataclass
 class Note:
     """Something that samerun did, or could not do, in this process."""
 
@@ -283,5 +297,5 @@ class Status:
 
 Event = (
     Process | Site | Group | Parallel | Model | Optimizer | Scheduler | Step | Detail | Backward
-    | Pass | PassEnd | Draws | Samples | Reduction | RowUse | Note | End
+    | Pass | PassEnd | Draws | Samples | Reduction | RowUse | Skim | Note | End
 )  # fmt: skip

@@ -25,6 +25,9 @@ class Stream:
         self.process = events[0]
         self.group = self._last(schema.Group)
         self.end = self._last(schema.End)
+        self.skim = self._last(schema.Skim)
+        self.skimmed_to_end = self.skim is not None and self.finished
+        self.skim_failure = ""
         self._sites = {site.id: site.frames for site in self.all(schema.Site)}
         self.steps = sorted(self.all(schema.Step), key=lambda step: step.index)
         self.models = {model.key: model for model in self.all(schema.Model)}
@@ -32,6 +35,14 @@ class Stream:
         self.passes = {source.id: source for source in self.all(schema.Pass)}
         self.pass_ends = {end.id: end for end in self.all(schema.PassEnd)}
         self._validate()
+
+    def end_at_skim(self) -> None:
+        """However a skimmed run ends, that may be skimming's doing, so it counts as having been stopped."""
+        if self.end is not None and self.end.how == "crashed" and not self.end.communicating:
+            at = self.location(self.end.site)
+            where = f" at {Path(at.file).name}:{at.line}" if at else ""
+            self.skim_failure = f"rank {self.rank} raised {self.end.error}{where}, perhaps only because of the skimming"
+        self.end = schema.End("stopped", self.end.time if self.end else self.process.started)
 
     def all(self, kind: type[T]) -> list[T]:
         return self._events.get(kind, [])

@@ -24,7 +24,10 @@ def check(runs: Runs) -> Outcomes:
         theirs, own = pair.reference, pair.candidate
         if not math.isclose(pair.batch_ratio or 0, 1) or is_compensated(runs.replay):
             continue
-        groups = [[max(rates) for rates in zip(*(step.rates for step in c.steps), strict=False)] for c in (theirs, own)]
+        # Two observations may end at different steps, with the rate still rising.
+        common = math.inf if pair.finished else min(theirs.count, own.count)
+        seen = [[step.rates for step in course.steps if step.count < common] for course in (theirs, own)]
+        groups = [[max(rates) for rates in zip(*steps, strict=False)] for steps in seen]
         # A schedule that is stepped more finely on one side may pass its peak between two steps.
         slack = 1e-6 if theirs.is_constant or theirs.ticks_per_step == own.ticks_per_step else 0.1
         changed = [(one, two) for one, two in zip(*groups, strict=False) if not math.isclose(one, two, rel_tol=slack)]

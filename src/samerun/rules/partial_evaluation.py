@@ -7,6 +7,7 @@ Blind spot: any reduction between the evaluation and the next training step is t
 """
 
 from samerun.evidence.epochs import Share, contents, shares_by_loader
+from samerun.evidence.schedules import seen_to_end
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Run, Runs
@@ -21,7 +22,7 @@ def check(runs: Runs) -> Outcomes:
     if run.width < 2:
         return
     loaders = [[share for share in shares if _is_whole(share)] for shares in shares_by_loader(run.first, False)]
-    if not any(loaders) and not run.finished:
+    if not any(loaders) and (loaders or not seen_to_end(runs)) and not run.finished:
         yield Unchecked("no evaluation ended in the part that was observed (see --max-samples)")
     for shares in filter(None, loaders):
         whole = _whole_size(shares[0], runs)

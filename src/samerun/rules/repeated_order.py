@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Hashable
 
 from samerun.evidence.epochs import Epoch, Share, contents, paired_loaders, small_ids
+from samerun.evidence.schedules import seen_to_end
 from samerun.findings import Finding
 from samerun.record.run import Runs
 from samerun.rules._kit import Outcomes, Unchecked, count, related, side
@@ -22,7 +23,7 @@ def check(runs: Runs) -> Outcomes:
         own, theirs = _orders(epochs), _orders(references) if references else []
         source = epochs[0].first.source
         if len(own) < 2:
-            if not runs.candidate.finished:
+            if not (runs.candidate.finished or (source and len(epochs) < 2 and seen_to_end(runs))):
                 yield Unchecked("it needs two epochs, and the observation ended within the first (see --max-samples)")
             continue
         reshuffled = len(theirs) > 1 and not _all_alike(theirs)

@@ -59,7 +59,7 @@ def _between_ranks(run: Run) -> Finding | None:
 
 
 def _ticks(course: Course) -> str:
-    return f"{course.steps[-1].ticks:,} scheduler steps in {course.count:,} optimizer steps, ending at {course.rates[-1]:.3g}"
+    return f"{max(step.ticks or 0 for step in course.steps):,} scheduler steps in {course.count:,} optimizer steps, ending at {course.rates[-1]:.3g}"
 
 
 def _between_sides(pair: Pair) -> Finding:

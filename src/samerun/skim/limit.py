@@ -1,0 +1,132 @@
+"""Decides at which step the real training ends, and whether skimming can take over from there."""
+
+import collections
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from samerun.inject.intercept import together
+from samerun.loop import models, steps
+from samerun.loop.signals import position, thread
+from samerun.loop.tensors import is_distributed, is_sharded
+from samerun.probe import ending
+from samerun.probe.recorder import recorder
+from samerun.record import schema
+from samerun.skim import agreement, forwards, leaps, reading, updates
+from samerun.skim.session import Session
+
+_FEWEST_STEPS = 4
+# Ranks that reduce their gradients are at most a step apart, so all hear of a proposal before its step.
+_NOTICE_STEPS = 2
+# A process that waits for its loader's workers, or for a busy machine, uses little CPU time itself.
+_WALL_TIME_FACTOR = 3
+_ROUTINE_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Real training ends after `samples` or `train_seconds`. With no `skim_seconds`, the process stands still there."""
+
+    folder: str
+    samples: int
+    train_seconds: float
+    skim_seconds: float
+
+
+class _Watch:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.began: tuple[float, float] | None = None
+        self.proposal: str | None = None
+        self.joined = False
+        self.modes: set[forwards.Mode] = set()
+        self.steps_with: collections.Counter[forwards.Mode] = collections.Counter()
+
+    def forward(self, forward: steps.Forward) -> None:
+        self.modes.add(forwards.mode_of(forward.module))
+
+    def wrapper(self, wrapper: nn.Module) -> None:
+        self.joined |= getattr(vars(wrapper).get("_join_config"), "enable", False)
+
+    def step(self) -> None:
+        if recorder().off or Session.current is not None:
+            return
+        self.steps_with.update(self.modes)
+        self.modes.clear()
+        cause = self._cause()
+        if thread.replica is not None:
+            if cause:
+                _stop("replicas that are threads cannot be skimmed")
+            return
+        if self.proposal is None:
+            self.proposal = self._agree(cause)
+        if self.proposal is not None:
+            step, cause = self.proposal.split()
+            if position().steps >= int(step):
+                self._take_over(late=position().steps > int(step), slow=cause == "time")
+
+    def _cause(self) -> str | None:
+        here, now = position(), (time.thread_time(), time.monotonic())
+        self.began = self.began or now
+        if here.steps < _FEWEST_STEPS:
+            return None
+        # A loop whose samples cannot be counted is bounded by its steps.
+        if max(here.samples * agreement.world(), here.steps) >= self.limits.samples:
+            return "samples"
+        spent = max(now[0] - self.began[0], (now[1] - self.began[1]) / _WALL_TIME_FACTOR)
+        return "time" if 0 < self.limits.train_seconds <= spent else None
+
+    def _agree(self, cause: str | None) -> str | None:
+        own = f"{position().steps + _NOTICE_STEPS} {cause}" if cause else None
+        if agreement.world() == 1:
+            return own
+        file = Path(self.limits.folder, "last-real-step")
+        if own:
+            agreement.propose(file, own)
+        return agreement.proposed(file)
+
+    def _take_over(self, late: bool, slow: bool) -> None:
+        if not self.limits.skim_seconds:
+            if slow:
+                recorder().note("skim", "Training is slow, so the observation was ended early (see --train-seconds).")
+            ending.stop()
+        if obstacle := "the ranks do not keep in step" if late else _obstacle(self.joined):
+            _stop(obstacle)
+        session = Session(schema.Skim(position().steps, slow), Path(self.limits.folder), self.limits.skim_seconds)
+        routine = {mode for mode, count in self.steps_with.items() if count >= _ROUTINE_SHARE * position().steps}
+        with together():
+            forwards.take_over(session, routine)
+            updates.take_over(session)
+            reading.take_over(session, leaps.Leaps(session))
+
+
+def _obstacle(joined: bool) -> str | None:
+    """A forward pass that is left out on one rank must not be waited for by another."""
+    known = models.known_models()
+    tensors = [held.tensor for model in known for held in model.tensors()]
+    kinds = {type(module).__name__ for model in known for _, module in model.modules()}
+    if any(tensor.device.type == "xla" for tensor in tensors):
+        return "a lazy device cannot be skimmed"
+    if "SyncBatchNorm" in kinds or any(is_distributed(tensor) or is_sharded(tensor) for tensor in tensors):
+        return "the model's forward pass makes collective calls"
+    if "torch.distributed.pipelining" in sys.modules:
+        return "a pipeline cannot be skimmed"
+    if joined:
+        return "ranks under `Join` cannot be skimmed"
+    return None
+
+
+def _stop(obstacle: str) -> None:
+    recorder().note("skim", f"The rest of the run was not skimmed: {obstacle}.")
+    ending.stop()
+
+
+def install(limits: Limits) -> None:
+    watch = _Watch(limits)
+    steps.forward_begins.connect(watch.forward)
+    steps.wrapper_called.connect(watch.wrapper)
+    steps.step_counted.connect(watch.step)
+    updates.install()

@@ -1,0 +1,99 @@
+"""The skimmed part of a run: its bounds, and the little of it that is recorded."""
+
+import dataclasses
+import shutil
+import time
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch.optim import Optimizer
+
+from samerun.loop.signals import Signal, position
+from samerun.probe import ending, optimizers
+from samerun.probe import steps as recorded
+from samerun.probe.recorder import recorder
+from samerun.record import schema
+from samerun.skim.control_flow import may_leave_early
+
+_SYNC_SECONDS = 0.25
+# A script that saves every thousand steps now does so several times a second.
+_MOST_DISK = 8 * 2**30
+
+
+class Session:
+    current: ClassVar["Session | None"] = None
+
+    def __init__(self, event: schema.Skim, folder: Path, seconds: float) -> None:
+        Session.current = self
+        self.folder, self.deadline = folder, time.monotonic() + seconds
+        self.stepping: Signal[[Optimizer]] = Signal()
+        # The latest batch is a real one, and not known to be for training.
+        self.may_evaluate = False
+        self.event = event
+        self._here, self._record = position(), recorder()
+        self._samples_per_step = self._here.samples / self._here.steps
+        self._followed: dict[Optimizer, recorded.Followed | None] = {}
+        self._seconds, self._next_sync = seconds, 0.0
+        free = shutil.disk_usage(folder).free
+        self._least_free = max(free // 2, free - _MOST_DISK)
+        self.amend(may_leave_early=may_leave_early())
+
+    def amend(self, **changes: Any) -> None:
+        self.event = dataclasses.replace(self.event, **changes)
+        self._record.add(self.event)
+        self._record.sync()
+
+    def give_up(self, reason: str) -> None:
+        """Does not return."""
+        self.amend(gave_up=reason)
+        ending.stop()
+
+    def keep_bounds(self) -> None:
+        if (now := time.monotonic()) < self._next_sync:
+            return
+        self._next_sync = now + _SYNC_SECONDS
+        self._record.sync()
+        if now > self.deadline:
+            self.give_up(f"it took over {self._seconds:g} s (see --skim-seconds)")
+        if shutil.disk_usage(self.folder).free < self._least_free:
+            self.give_up("what the script writes was filling the disk")
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Count a step that is left out, and record its learning rate."""
+        here = self._here
+        here.samples = round((here.steps + 1) * self._samples_per_step)
+        if optimizer not in self._followed:
+            self._meet(optimizer)
+        if (followed := self._followed[optimizer]) is not None:
+            recorded.write_unmeasured(optimizer, followed)
+        here.steps += 1
+        self.may_evaluate = False
+        self.keep_bounds()
+
+    def unrecorded_steps(self, optimizer: Optimizer) -> int:
+        """How many of its next steps the record leaves out anyway."""
+        followed = self._followed[optimizer]
+        return 4096 if followed is None else recorded.left_out_from(followed.steps)
+
+    def credit(self, optimizer: Optimizer, steps: int) -> None:
+        self._here.steps += steps
+        if (followed := self._followed[optimizer]) is not None:
+            followed.steps += steps
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        followed = recorded.followed(optimizer)
+        doubt = "an optimizer took its first step while skimming" if followed is None else _doubt(optimizer)
+        self._followed[optimizer] = None if doubt else followed
+        if doubt:
+            self.amend(schedule_doubt=doubt)
+
+
+def _doubt(optimizer: Optimizer) -> str:
+    """Why the rates that a skim would show may not be those of the real run."""
+    if not type(optimizer).__module__.startswith("torch."):
+        return f"{type(optimizer).__name__} may have a schedule inside its `step`, which skimming leaves out"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return "the optimizer has hooks, which skimming leaves out"
+    if (found := optimizers.scheduler_of(optimizer)) and "Plateau" in found[1].name:
+        return "the schedule follows a metric, which stands still while skimming"
+    return ""
