@@ -54,7 +54,7 @@ class Course:
         group = max(range(groups), key=lambda number: max(step.rates[number] for step in self.steps), default=None)
         return [0.0 if group is None else step.rates[group] for step in self.steps]
 
-    @property
+    @cached_property
     def peak(self) -> float:
         return max(self.rates)
 
@@ -66,11 +66,11 @@ class Course:
     def progress(self) -> list[float]:
         return [(step.count + 0.5) / self.count for step in self.steps]
 
-    @property
+    @cached_property
     def is_constant(self) -> bool:
         return min(self.rates) == self.peak
 
-    @property
+    @cached_property
     def warmup(self) -> int | None:
         """Steps until the rate first stops rising. None if it was still rising when the observation ended."""
         top = next(place for place, rate in enumerate(self.rates) if rate >= 0.9999 * self.peak)
@@ -79,7 +79,7 @@ class Course:
         # A ramp that starts at zero has its peak one step after it.
         return self.steps[top].count + (self.rates[0] > 0) if top else 0
 
-    @property
+    @cached_property
     def anneals(self) -> bool:
         """It falls smoothly to its end, which means that it was given the run's length."""
         tail = self.shape[self.shape.index(max(self.shape)) :]
