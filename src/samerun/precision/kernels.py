@@ -38,7 +38,8 @@ def register(operator: Any, key: str, kernel: Callable[..., Any]) -> None:
 def cast(value: Any, source: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
     """`value`, or each item of a list, as `target` if it is a CPU tensor of a `source` type."""
     if isinstance(value, torch.Tensor):
-        return value.to(target) if value.dtype in source and value.is_cpu else value
+        # Not through `to`, where the replay widens every cast to 16 bits.
+        return value.type(target) if value.dtype in source and value.is_cpu else value
     if isinstance(value, list | tuple):
         return type(value)(map(functools.partial(cast, source=source, target=target), value))
     return value

@@ -14,4 +14,5 @@ def to_tf32(values: torch.Tensor) -> torch.Tensor:
 
 
 def to_bfloat16(values: torch.Tensor) -> torch.Tensor:
-    return values.bfloat16().float()
+    # Not through `bfloat16`, which the replay widens.
+    return values.type(torch.bfloat16).float()

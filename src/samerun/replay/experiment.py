@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import shutil
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from samerun.checking.workspace import Setup, Workspace
 from samerun.evidence.gradients import constant_scale
@@ -24,13 +25,24 @@ _JITTER = 1e-3
 _COARSEST_TOLERANCE = 5e-3
 
 
-def replay(workspace: Workspace, reference: Setup, candidate: Setup, runs: Runs, explained: bool = False) -> Replay:
+def replay(
+    workspace: Workspace,
+    reference: Setup,
+    candidate: Setup,
+    runs: Runs,
+    explained: bool = False,
+    follow_ups: Sequence[Callable[["Experiment", Replay], None]] = (),
+) -> Replay:
     """With `explained`, the records already say why the steps differ, so a difference is not traced."""
     assert runs.reference is not None
     try:
         plan = make_plan(runs.reference, runs.candidate, workspace.settings.replay_steps)
         _require_room(workspace, runs.reference, plan.steps)
-        return Experiment(workspace, reference, candidate, plan).run(explained)
+        experiment = Experiment(workspace, reference, candidate, plan)
+        found = experiment.run(explained)
+        for follow_up in follow_ups:
+            follow_up(experiment, found)
+        return found
     except Unproven as obstacle:
         return Replay("unproven", str(obstacle))
 
@@ -64,6 +76,9 @@ class Trial:
 
 
 class Experiment:
+    # The trial whose lead is still in the store.
+    last: Trial
+
     def __init__(self, workspace: Workspace, reference: Setup, candidate: Setup, plan: Plan) -> None:
         self.workspace, self.reference, self.candidate, self.plan = workspace, reference, candidate, plan
         self.nudged: list[Report] = []
@@ -111,7 +126,18 @@ class Experiment:
         self.nudged = self.nudged or nudged[0]
         if reason := verify(lead, candidate).unconfirmed:
             raise Unproven(reason)
-        return Trial(following, lead, candidate, compare(lead, self.nudged, candidate))
+        self.last = Trial(following, lead, candidate, compare(lead, self.nudged, candidate))
+        return self.last
+
+    def again(
+        self, side: Literal["reference", "candidate"], job: Mapping[str, Mapping[str, Any]], doing: str
+    ) -> list[ReplayedStep]:
+        """One more pass of a side, under a further job, compared with the last trial's lead."""
+        told = dataclasses.replace(self.last.instructions, deals=getattr(self.plan, side), traced_step=None)
+        (reports,) = run_passes(self.workspace, [Order(getattr(self, side), told, job)], doing)
+        if reason := verify(self.last.lead, reports).unconfirmed:
+            raise Unproven(reason)
+        return compare(self.last.lead, self.nudged, reports)
 
     def _require_sharp(self, steps: list[ReplayedStep]) -> None:
         sizes = [tensor.reference for step in steps for tensor in step.gradients]

@@ -1,7 +1,8 @@
 """One file for each finding code: a pure function from records to findings, with its explanation as its docstring.
 
 A rule's module has `check(runs)` and `ORDER`, which is lower for causes nearer the root. It may list in `EXPLAINS`
-the codes that are mere consequences of it, which are then left out.
+the codes that are mere consequences of it, which are then left out. A rule whose evidence is only
+gathered on demand has `applies(runs)` too, and is not listed among the checks where that is false.
 """
 
 import functools
@@ -42,6 +43,8 @@ def judge(runs: Runs) -> tuple[list[Finding], list[Check]]:
     checks: list[Check] = []
     explained: dict[str, str] = {}
     for code, rule in _rules().items():
+        if hasattr(rule, "applies") and not rule.applies(runs):
+            continue
         if code in explained:
             checks.append(Check(code, "skipped", f"it would follow from {explained[code]}"))
             continue

@@ -58,10 +58,11 @@ def note(items: list[str], text: str) -> None:
         items.append(text)
 
 
-def show_progress(ended: str = "") -> None:
+def show_progress(ended: str = "", calls: int = 0) -> None:
+    """`calls` counts the work within a slow step, which would otherwise look like a hang."""
     global _status
     _status = _status or Writer(Path(told.output), "status")
-    _status.set_status(Status(position().steps, position().backwards, inside="the replay", ended=ended))
+    _status.set_status(Status(position().steps, position().backwards, batches=calls, inside="the replay", ended=ended))
 
 
 def finish() -> NoReturn:

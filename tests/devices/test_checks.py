@@ -1,0 +1,79 @@
+"""Whole checks that need no device but the CPU."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+import torch
+from verdicts import assert_same, marked_line
+
+from samerun.errors import SamerunError
+
+SCRIPT = """
+    import sys
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    x = torch.randn(32, 8)
+    model = {model}.to(sys.argv[1])
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+    for rows in torch.utils.data.DataLoader(x, 8):
+        optimizer.zero_grad()
+        model(rows).square().mean().backward()
+        optimizer.step()
+"""
+PRODUCTS = SCRIPT.format(model="nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 2))")
+SIDES = {"reference": "PYTHON train.py cpu", "candidate": "PYTHON train.py cpu"}
+
+
+def test_precision_is_a_note_and_a_shorter_mantissa_moves_the_step_further(check_script):
+    notes = {}
+    for arithmetic in ("tf32", "tpu", "bf16"):
+        result = check_script(PRODUCTS, precision=arithmetic, **SIDES)
+        assert_same(result)
+        assert result.findings, result.checks[-1]
+        (note,) = result.findings
+        assert (note.code, note.severity) == ("low-precision", "note") and arithmetic in note.message
+        assert "nn.Linear" in marked_line(note)
+        assert {layer["name"] for layer in note.evidence["layers"]} == {"0.weight", "0.bias", "2.weight", "2.bias"}
+        notes[arithmetic] = note.evidence
+    assert 1e-5 < notes["tf32"]["error"] < notes["tpu"]["error"] / 3
+    assert 1e-4 < notes["bf16"]["error"] < 0.05
+    # Adam's steps are 1e-4, and bfloat16 holds them only in a weight below 1/32.
+    assert 0.8 < notes["bf16"]["rounded_away"]["0.weight"] < 1
+    assert "rounded_away" not in notes["tf32"]
+
+
+def test_requests_that_show_nothing_say_so(check_script, tmp_path):
+    repro = tmp_path / "repro.py"
+    no_products = check_script(SCRIPT.format(model="nn.PReLU()"), precision="tf32", repro=repro, **SIDES)
+    no_replay = check_script(PRODUCTS, precision="tf32", replay=False, **SIDES)
+    for result, reason in ((no_products, "no matrix product"), (no_replay, "--no-replay")):
+        (check,) = (check for check in result.checks if check.name == "low-precision")
+        assert check.status == "skipped" and reason in check.reason and not result.findings
+    assert_same(no_products)
+    assert "No script was written" in no_products.notices[-1] and not repro.exists()
+
+
+def test_repro_never_replaces_a_file_of_the_users(check_script, tmp_path):
+    with pytest.raises(SamerunError, match="samerun did not write it"):
+        check_script(PRODUCTS, repro=tmp_path / "train.py", **SIDES)
+    assert "nn.Linear" in (tmp_path / "train.py").read_text()
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torch_xla") is not None, reason="torch_xla is installed")
+def test_a_missing_package_is_named(check_script):
+    source = PRODUCTS.replace("torch.manual_seed(0)", "if sys.argv[1] == 'xla': import torch_xla")
+    with pytest.raises(SamerunError, match=r"(?s)The candidate .* Install torch_xla"):
+        check_script(source, reference="PYTHON train.py cpu", candidate="PYTHON train.py xla")
+
+
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="this machine has an MPS device")
+def test_a_missing_device_exits_2_and_says_what_to_install(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\ntorch.ones(1).to('mps')\n")
+    ran = subprocess.run(
+        [sys.executable, "-m", "samerun", "check", "-n", "2", "train.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ran.returncode == 2 and "pip install torch" in " ".join(ran.stderr.split())
