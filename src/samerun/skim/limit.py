@@ -42,6 +42,7 @@ class _Watch:
         self.began: tuple[float, float] | None = None
         self.proposal: str | None = None
         self.joined = False
+        self.trains_until: float | None = None
         self.modes: set[forwards.Mode] = set()
         self.steps_with: collections.Counter[forwards.Mode] = collections.Counter()
 
@@ -88,11 +89,20 @@ class _Watch:
             agreement.propose(file, own)
         return agreement.proposed(file)
 
+    def _train_on(self) -> None:
+        """A lazy device cannot be skimmed, so it spends that time on real steps, which may reach the run's end."""
+        self.trains_until = self.trains_until or time.monotonic() + self.limits.skim_seconds
+        if time.monotonic() > self.trains_until:
+            _stop("a lazy device cannot be skimmed")
+
     def _take_over(self, late: bool, slow: bool) -> None:
         if not self.limits.skim_seconds:
             if slow:
                 recorder().note("skim", "Training is slow, so the observation was ended early (see --train-seconds).")
             ending.stop()
+        if _is_lazy() and agreement.world() == 1:
+            self._train_on()
+            return
         if obstacle := "the ranks do not keep in step" if late else _obstacle(self.joined):
             _stop(obstacle)
         session = Session(schema.Skim(position().steps, slow), Path(self.limits.folder), self.limits.skim_seconds)
@@ -103,12 +113,16 @@ class _Watch:
             reading.take_over(session, leaps.Leaps(session))
 
 
+def _is_lazy() -> bool:
+    return any(held.tensor.device.type == "xla" for model in models.known_models() for held in model.tensors())
+
+
 def _obstacle(joined: bool) -> str | None:
     """A forward pass that is left out on one rank must not be waited for by another."""
     known = models.known_models()
     tensors = [held.tensor for model in known for held in model.tensors()]
     kinds = {type(module).__name__ for model in known for _, module in model.modules()}
-    if any(tensor.device.type == "xla" for tensor in tensors):
+    if _is_lazy():
         return "a lazy device cannot be skimmed"
     if "SyncBatchNorm" in kinds or any(is_distributed(tensor) or is_sharded(tensor) for tensor in tensors):
         return "the model's forward pass makes collective calls"
