@@ -1,0 +1,34 @@
+import itertools
+import json
+import textwrap
+import time
+
+import pytest
+
+from samerun.launch import script_command
+from samerun.remedies import notes
+
+
+@pytest.fixture
+def train(warm_launcher, tmp_path, monkeypatch):
+    """Runs a script to its end under the job that `run --fix` gives it. Returns each rank's last line, and the notes."""
+    monkeypatch.chdir(tmp_path)
+    numbers = itertools.count()
+
+    def run(source, *args, n=2, cured=True, job=None, **options):
+        (tmp_path / "train.py").write_text(textwrap.dedent(source))
+        logs = tmp_path / f"logs-{next(numbers)}"
+        (logs / "notes").mkdir(parents=True)
+        remedies = {"samerun.remedies": {**options, "notes": str(logs / "notes")}} if cured else {}
+        running = warm_launcher.start(script_command(["train.py", *args], n), {**remedies, **(job or {})}, logs=logs)
+        deadline = time.monotonic() + 600
+        while not running.done() and not any(running.exit_codes()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        outputs = [running.output(rank) for rank in range(n)]
+        codes = running.exit_codes()
+        running.stop()
+        assert codes == [0] * n, "\n".join(outputs)
+        results = [next(line for line in text.splitlines() if line.startswith("RESULT ")) for text in outputs]
+        return [json.loads(line.removeprefix("RESULT ")) for line in results], "\n".join(notes.read(logs / "notes"))
+
+    return run
