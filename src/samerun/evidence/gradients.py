@@ -38,7 +38,7 @@ def is_compensated(replay: Replay | None) -> bool:
         return False
     rates = [step.rate_ratio for step in replay.steps]
     plain = all(step.optimizer == "SGD" for step in replay.steps)
-    return plain and math.isclose(scale[0] * statistics.median(rates), 1, rel_tol=1e-3)
+    return plain and abs(scale[0] - 1) > 0.05 and math.isclose(scale[0] * statistics.median(rates), 1, rel_tol=1e-3)
 
 
 def measured(step: ReplayedStep) -> str:

@@ -41,7 +41,8 @@ def noise_sites(stream: Stream) -> dict[Hashable, NoiseSite]:
         if draw.window < _RECORDED_WINDOWS:
             grouped.setdefault((stream.place(draw.site, 4), draw.name), []).append(draw)
     windows = min(stream.status.backwards, _RECORDED_WINDOWS)
-    batch = statistics.median_high([batch.size for batch in stream.training[:_RECORDED_WINDOWS]] or [0])
+    parts = [backward.rows for backward in stream.all(schema.Backward) if backward.rows]
+    batch = statistics.median_high(parts or [batch.size for batch in stream.training[:_RECORDED_WINDOWS]] or [0])
     return {
         key: NoiseSite(stream, draws, batch)
         for key, draws in grouped.items()

@@ -132,11 +132,12 @@ class Pair:
         sides = theirs, own = self.reference, self.candidate
         if not all(c.run.finished or (c.run.skimmed_to_end and not skims.schedule_doubt(c.run)) for c in sides):
             return False
-        if not any(skims.may_have_left_early(course.run) for course in sides):
-            return True
         samples = [course.steps[-1].samples * course.run.width for course in sides]
         as_long = math.isclose(*samples, rel_tol=0.02) or theirs.count == own.count
-        return as_long and theirs.anneals
+        if any(skims.may_have_left_early(course.run) for course in sides):
+            return as_long and theirs.anneals
+        # A simulated group's metrics are not the real ones, so it too may stop early.
+        return as_long or not (theirs.run.simulated or own.run.simulated)
 
     @property
     def follows_a_metric(self) -> bool:

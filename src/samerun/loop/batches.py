@@ -12,7 +12,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from samerun.inject.frames import Stack
-from samerun.loop.signals import PerReplica, Signal, position
+from samerun.loop.signals import PerReplica, Signal, contained, position
 from samerun.loop.tensors import tensors_in
 
 Use = Literal["waiting", "evaluated", "forwarded", "trained"]
@@ -62,9 +62,24 @@ class Batch:
     trained_in_step: int = -1
     tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 
+    # Its rows that last went into a model, where the script cuts it into micro-batches itself.
+    part: range | None = None
+
     def holds(self, inputs: list[Tensor]) -> bool:
         own = {id(tensor) for reference in self.tensors if (tensor := reference()) is not None}
-        return any(id(tensor) in own or id(tensor._base) in own for tensor in inputs)
+        held = next((tensor for tensor in inputs if id(tensor) in own or id(tensor._base) in own), None)
+        if held is not None:
+            self.part = self._rows_in(held)
+        return held is not None
+
+    def _rows_in(self, view: Tensor) -> range | None:
+        whole = view._base
+        if whole is None or not view.dim() or view.is_nested or view.stride()[:1] != whole.stride()[:1]:
+            return None
+        if not 0 < len(view) < len(whole) == self.size or not whole.stride(0):
+            return None
+        start = view.storage_offset() // whole.stride(0)
+        return range(start, start + len(view))
 
 
 delivered: Signal[[Batch]] = Signal()
@@ -119,6 +134,7 @@ class Feed:
             self._loose = Batch(len(rows[0]), shape=tuple(rows[0].shape), stack=stack)
         self._loose.rows = [*self._loose.rows, *rows][-8:]
 
+    @contained
     def backward(self) -> None:
         used = [batch for source in self.passes if source.queue for batch in self._in_use(source)]
         if self._loose is not None and not used:

@@ -36,10 +36,10 @@ def compute(tensors: list[Tensor]) -> None:
 
 def stored_type(tensor: Tensor) -> torch.dtype:
     """Under XLA_USE_BF16, a tensor reports float32 and holds bfloat16."""
-    if is_lazy(tensor) and tensor.dtype is torch.float32:
-        if _NODE_TYPE.findall(_xla()._get_xla_tensors_text([tensor]))[-1:] == ["bf16"]:
-            return torch.bfloat16
-    return tensor.dtype
+    if not is_lazy(tensor) or tensor.dtype is not torch.float32:
+        return tensor.dtype
+    is_narrow = _NODE_TYPE.findall(_xla()._get_xla_tensors_text([tensor]))[-1:] == ["bf16"]
+    return torch.bfloat16 if is_narrow else torch.float32
 
 
 class Summaries:

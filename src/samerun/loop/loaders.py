@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun.inject.frames import Stack, is_users, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.batches import Batch, Pass, feed, rows_of
-from samerun.loop.signals import PerReplica, Signal, thread
+from samerun.loop.signals import PerReplica, Signal, contained, thread
 from samerun.loop.tensors import tensors_in
 
 
@@ -135,7 +135,7 @@ def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
     if not isinstance(fetcher.collate_fn, _Collate):
         return call(fetcher, index)
     listed = index.tolist() if hasattr(index, "tolist") else index
-    numbered = isinstance(listed, list) and all(isinstance(i, numbers.Integral | torch.Tensor) for i in listed)
+    numbered = isinstance(listed, list) and all(map(_is_number, listed))
     fetch = Fetch([int(i) for i in listed] if numbered else None, fetcher.auto_collation)
     outer, thread.fetch = thread.fetch, fetch
     try:
@@ -143,6 +143,10 @@ def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
     finally:
         thread.fetch = outer
     return fetch
+
+
+def _is_number(index: Any) -> bool:
+    return type(index) is int or isinstance(index, numbers.Integral) or getattr(index, "ndim", None) == 0
 
 
 def _next(call: Call, iterator: Any, /) -> Any:
@@ -180,6 +184,7 @@ def _own(iterator: Any) -> Call:
     return function
 
 
+@contained
 def _deliver(source: Pass, fetch: Fetch | None, data: Any) -> None:
     batch = Batch(0, source) if fetch is None else Batch(fetch.size, source, fetch.indices, fetch.notes)
     if not batch.size:

@@ -103,7 +103,7 @@ def _wrapped_attribute(kind: type) -> str | None:
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
-    while (inner := module._modules.get(_wrapped_attribute(type(module)) or "")) is not None:  # type: ignore[arg-type]
+    while (name := _wrapped_attribute(type(module))) and (inner := module._modules.get(name)) is not None:  # type: ignore[arg-type]
         module = inner
     return module
 
@@ -138,7 +138,7 @@ def is_replica(module: nn.Module) -> bool:
 
 def _roots_of(modules: list[nn.Module]) -> list[nn.Module]:
     # Newest first, so that the oldest parent wins: a slice of a Sequential is a later, passing one.
-    parents = {id(child): parent for parent in reversed(_living()) for child in parent._modules.values()}
+    parents = {id(child): parent for parent in reversed(_living()) for _, child in parent._modules.items()}
     roots = []
     for module in modules:
         seen = {id(module)}

@@ -1,5 +1,6 @@
 """Announcements, and state that is kept apart for each replica."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -20,6 +21,24 @@ class Signal(Generic[P]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
         for listener in self.listeners:
             listener(*args, **kwargs)
+
+
+# Whoever listens here deals with a fault in following the loop, and the script goes on. With no listener it is raised.
+faulted: Signal[[Exception]] = Signal()
+
+
+def contained(follow: Callable[P, T]) -> Callable[P, T | None]:
+    @functools.wraps(follow)
+    def safely(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return follow(*args, **kwargs)
+        except Exception as error:
+            if not faulted.listeners:
+                raise
+            faulted(error)
+            return None
+
+    return safely
 
 
 class _Thread(threading.local):

@@ -14,7 +14,7 @@ from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.batches import feed
 from samerun.loop.models import Model, is_replica, is_transparent, model_of
-from samerun.loop.signals import Signal, position, thread
+from samerun.loop.signals import Signal, contained, position, thread
 from samerun.loop.tensors import tensors_in
 
 
@@ -63,16 +63,9 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
     if is_transparent(type(module)):  # type: ignore[arg-type]
         wrapper_called(module)
         return call(module, *args, **kwargs)
-    model = None if in_backward() or is_replica(module) else model_of(module)
-    if model is None:
+    forward = _begin_forward(module, args, kwargs)
+    if forward is None:
         return call(module, *args, **kwargs)
-    inputs = [*tensors_in(args), *tensors_in(kwargs)]
-    forward = Forward(module, model, inputs, torch.is_grad_enabled(), user_stack())
-    tensors = [tensor for _, tensor in inputs]
-    feed().forward(tensors, training=forward.with_gradients and module.training)
-    if forward.with_gradients:
-        feed().forward_loose(tensors, forward.stack)
-    forward_begins(forward)
     thread.module_depth += 1
     try:
         output = call(module, *args, **kwargs)
@@ -80,6 +73,21 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
         thread.module_depth -= 1
     forward_ended(forward, output)
     return output
+
+
+@contained
+def _begin_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward | None:
+    model = None if in_backward() or is_replica(module) else model_of(module)
+    if model is None:
+        return None
+    inputs = [*tensors_in(args), *tensors_in(kwargs)]
+    forward = Forward(module, model, inputs, torch.is_grad_enabled(), user_stack())
+    tensors = [tensor for _, tensor in inputs]
+    feed().forward(tensors, training=forward.with_gradients and module.training)
+    if forward.with_gradients:
+        feed().forward_loose(tensors, forward.stack)
+    forward_begins(forward)
+    return forward
 
 
 def _backward(call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from samerun.inject.frames import Stack
 from samerun.loop import lazy
-from samerun.loop.signals import PerReplica, position, thread
+from samerun.loop.signals import PerReplica, faulted, position, thread
 from samerun.record import schema
 from samerun.record.redaction import redact
 from samerun.record.writer import Writer
@@ -47,6 +47,7 @@ def configure(given: Mapping[str, Any]) -> None:
     options.samples = int(given.get("samples", 0))
     options.diagnostics = Path(given["diagnostics"]) if "diagnostics" in given else None
     os.register_at_fork(after_in_child=_start_afresh)
+    faulted.connect(lambda error: None if recorder().off else recorder().give_up(error))
 
 
 def _number(variable: str) -> int | None:

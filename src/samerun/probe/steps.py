@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.loop import clipping, steps
+from samerun.loop.batches import feed
 from samerun.loop.signals import position
 from samerun.probe import optimizers
 from samerun.probe.measures import Measurement
@@ -162,7 +163,9 @@ def _backward_begins() -> None:
     record.status.inside, record.status.site = "backward", record.site(stack)
     if position().backwards < _DESCRIBED_BACKWARDS:
         through_wrapper = state.wrapper is not None
-        record.add(schema.Backward(record.status.site, record.site(state.forward), through_wrapper, state.synchronised))
+        event = schema.Backward(record.status.site, record.site(state.forward), through_wrapper, state.synchronised)
+        event.rows = next((len(s.queue[0].part) for s in feed().passes if s.queue and s.queue[0].part), None)
+        record.add(event)
     state.forward, state.wrapper, state.synchronised = (), None, False
     record.sync()
 

@@ -49,12 +49,17 @@ class Run:
         return max((stream.world for stream in self.streams), default=1)
 
     @property
+    def simulated(self) -> bool:
+        """Only some ranks ran, against PyTorch's fake process group."""
+        return any(stream.group and stream.group.backend == "fake" for stream in self.streams)
+
+    @property
     def missing_ranks(self) -> list[int]:
         return sorted(set(range(self.world)) - {stream.rank for stream in self.streams}) if self.world > 1 else []
 
     @property
     def finished(self) -> bool:
-        return all(stream.finished for stream in self.streams) and not self.missing_ranks
+        return all(stream.finished for stream in self.streams) and (self.simulated or not self.missing_ranks)
 
     @cached_property
     def replicas(self) -> list[Stream]:
@@ -102,7 +107,17 @@ def _role(stream: Stream) -> tuple[int | None, ...]:
 
 
 @dataclass(frozen=True)
+class Restart:
+    """The candidate run past a checkpoint, and from it. `resumed` is None where there was no checkpoint."""
+
+    asked_step: int
+    unbroken: Run
+    resumed: Run | None
+
+
+@dataclass(frozen=True)
 class Runs:
     candidate: Run
     reference: Run | None = None
     replay: Replay | None = None
+    restart: Restart | None = None

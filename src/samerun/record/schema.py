@@ -154,6 +154,8 @@ class Backward:
     forward_site: int
     through_wrapper: bool
     synchronised: bool
+    # Set where the script cut a loader's batch, and this pass is for a part of it.
+    rows: int | None = None
 
 
 @dataclass
@@ -264,6 +266,34 @@ class Skim:
 
 
 @dataclass
+class Checkpoint:
+    """Under `--resume-at`: a save after `step` steps, or a load, of the file `name`, before the first."""
+
+    action: Literal["save", "load"]
+    step: int
+    site: int
+    name: str = ""
+
+
+@dataclass
+class Moment:
+    """Under `--resume-at`: just before an update. All but `data` is kept only near the start and a checkpoint."""
+
+    step: int
+    optimizer: int
+    # Where the step's samples were read, and a digest of them.
+    site: int
+    data: int | None = None
+    # For each site that drew: the site, its generator's state, and where that was seeded.
+    draws: list[tuple[int, int, int]] = field(default_factory=list)
+    weights: int | None = None
+    state: int | None = None
+    rates: list[float] = field(default_factory=list)
+    ticks: int | None = None
+    forecast: list[float] = field(default_factory=list)
+
+
+@dataclass
 class Note:
     """Something that samerun did, or could not do, in this process."""
 
@@ -297,5 +327,5 @@ class Status:
 
 Event = (
     Process | Site | Group | Parallel | Model | Optimizer | Scheduler | Step | Detail | Backward
-    | Pass | PassEnd | Draws | Samples | Reduction | RowUse | Skim | Note | End
+    | Pass | PassEnd | Draws | Samples | Reduction | RowUse | Skim | Checkpoint | Moment | Note | End
 )  # fmt: skip

@@ -53,3 +53,6 @@ class Writer:
 
     def set_status(self, status: Status) -> None:
         os.pwrite(self._file, json.dumps(vars(status)).encode().ljust(STATUS_WIDTH - 1), self._status_at)
+
+    def close(self) -> None:
+        os.close(self._file)

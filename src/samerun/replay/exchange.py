@@ -93,8 +93,9 @@ class Traced:
     called_at: Frame | None
     # By axis, then by sample.
     values: dict[int, list[list[float]]] = field(default_factory=dict)
-    # The same, of the elements that have a gradient, which leaves padding out.
-    used_values: dict[int, list[list[float]]] = field(default_factory=dict)
+    # Each sample's first and last few values. Where the sides pad to other lengths, one of the two is not padding.
+    starts: dict[int, list[list[float]]] = field(default_factory=dict)
+    ends: dict[int, list[list[float]]] = field(default_factory=dict)
     gradients: dict[int, list[list[float]]] = field(default_factory=dict)
     # The gradient's norm in each of an output's few columns.
     columns: list[list[float]] = field(default_factory=list)

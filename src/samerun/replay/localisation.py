@@ -25,15 +25,19 @@ class _Output:
         self.first = own[0]
 
     def pairs(self, field: str, axis: int) -> list[_Pairs]:
-        """For each of the candidate's micro-batches, each sample's numbers beside the reference's."""
+        """Each sample's numbers beside the reference's, in groups that share a micro-batch on both sides."""
 
         def rows(traced: Traced) -> Iterator[tuple[int, list[float]]]:
             found = getattr(traced, field)
             return zip(traced.ids, found if field == "columns" else found.get(axis, ()), strict=False)
 
-        known = {sample: row for traced in self.theirs for sample, row in rows(traced)}
-        batches = [[(row, known[sample]) for sample, row in rows(traced) if sample in known] for traced in self.own]
-        return batches if all(batches) else []
+        known = {sample: (batch, row) for batch, traced in enumerate(self.theirs) for sample, row in rows(traced)}
+        groups: dict[tuple[int, int], _Pairs] = collections.defaultdict(list)
+        for batch, traced in enumerate(self.own):
+            for sample, row in rows(traced):
+                if sample in known:
+                    groups[batch, known[sample][0]].append((row, known[sample][1]))
+        return list(groups.values())
 
     def forward_error(self) -> tuple[float, int] | None:
         """Along the axis that fits best, which is the samples' if any is."""
@@ -42,12 +46,11 @@ class _Output:
             shapes = {
                 (*t.shape[:axis], t.shape[axis] // len(t.ids), *t.shape[axis + 1 :]) for t in self.theirs + self.own
             }
-            batches = self.pairs("values" if len(shapes) == 1 else "used_values", axis)
-            if pairs := [pair for batch in batches for pair in batch]:
-                scale = max(theirs[0] for _, theirs in pairs) or 1.0
-                errors.append(
-                    (max(abs(a - b) for own, theirs in pairs for a, b in zip(own, theirs, strict=True)) / scale, axis)
-                )
+            for field in ("values",) if len(shapes) == 1 else ("starts", "ends"):
+                pairs = [pair for batch in self.pairs(field, axis) for pair in batch]
+                if pairs and all(len(own) == len(theirs) for own, theirs in pairs):
+                    gap = max(abs(a - b) for own, theirs in pairs for a, b in zip(own, theirs, strict=True))
+                    errors.append((gap / (max(theirs[0] for _, theirs in pairs) or 1.0), axis))
         return min(errors, default=None)
 
     def parting(self, direction: Literal["forward", "backward"], error: float) -> Parting:

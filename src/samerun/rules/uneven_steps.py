@@ -50,6 +50,10 @@ def _happened(run: Run) -> Outcomes:
     steps_differ = _progress(behind)[:2] != _progress(ahead)[:2]
     skipped = behind.status.batches >= ahead.status.batches
     location = _loop(ahead) if steps_differ and not skipped else ahead.location(ahead.status.site)
+    if behind.status.inside and _epochs(ahead) > _epochs(behind):
+        # Both came to the epoch's end together, and only one went on.
+        behind, ahead, steps_differ = ahead, behind, False
+        location = ahead.location(ahead.status.site)
     shown = sorted({behind, ahead, *ranks[:4]}, key=lambda stream: stream.rank)
     yield Finding(
         "uneven-steps",
@@ -86,6 +90,10 @@ def _planned(run: Run) -> Outcomes:
 def _progress(stream: Stream) -> tuple[int, int, int]:
     status = stream.status
     return status.steps, status.backwards + (status.inside == "backward"), status.collectives
+
+
+def _epochs(stream: Stream) -> int:
+    return sum(map(len, shares_by_loader(stream)))
 
 
 def _loop(stream: Stream) -> Location | None:

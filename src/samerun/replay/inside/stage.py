@@ -50,7 +50,10 @@ def current_batch() -> tuple[Hashable, list[int]]:
         number, batches = feed().loose_batches, deals()[0].batches if deals() else []
         return position().backwards, batches[number] if number < len(batches) else []
     batch = feed().current()
-    return batch, batch.notes.get("ids", []) if batch is not None else []
+    if batch is None:
+        return None, []
+    ids = batch.notes.get("ids", [])
+    return (batch, batch.part), ids if batch.part is None else ids[batch.part.start : batch.part.stop]
 
 
 def note(items: list[str], text: str) -> None:

@@ -40,10 +40,16 @@ def _rows(tensor: Tensor, axis: int, samples: int) -> Tensor:
 
 
 def _summary(rows: Tensor, other: Tensor) -> list[list[float]]:
-    """Sums that scale with the rows, and do not depend on where in a row the zeros of its padding are."""
-    count = (rows != 0).sum(1).clamp(min=1).sqrt()
-    columns = (rows.norm(dim=1), rows.abs().sum(1) / count, (rows * other.tanh()).sum(1) / count)
-    return torch.stack(columns, 1).tolist()
+    """Sums that scale with the rows, and that zeros anywhere in a row leave alone."""
+    size = rows.norm(dim=1)
+    signed = (rows * rows.abs() * other.tanh()).sum(1) / size.clamp(min=1e-300)
+    return torch.stack((size, rows.norm(p=4, dim=1), signed), 1).tolist()
+
+
+def _corner(values: Tensor, axis: int, samples: int, part: slice) -> list[list[float]]:
+    by_sample = values.movedim(axis, 0).unflatten(0, (samples, -1))
+    corner = by_sample[(slice(None), *[part] * (by_sample.dim() - 1))].reshape(samples, -1).double()
+    return torch.cat((corner.norm(dim=1, keepdim=True), corner), 1).tolist()
 
 
 def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -63,6 +69,8 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
         traced = Traced(name, type(module).__name__, key, ids, list(tensor.shape), is_outermost, built_at, called_at)
         values = store.whole(tensor).clone()
         traced.values = {axis: _summary(*[_rows(values, axis, len(ids))] * 2) for axis in axes}
+        traced.starts = {axis: _corner(values, axis, len(ids), slice(2)) for axis in axes}
+        traced.ends = {axis: _corner(values, axis, len(ids), slice(-2, None)) for axis in axes}
         stage.report.traced.append(traced)
         if tensor.requires_grad:
             tensor.register_hook(functools.partial(_trace_gradient, traced, values))
@@ -74,7 +82,6 @@ def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> 
     traced.backward_order, gradient, samples = next(_backward_order), store.whole(gradient), len(traced.ids)
     for axis in traced.values:
         rows, slopes = _rows(values, axis, samples), _rows(gradient, axis, samples)
-        traced.used_values[axis] = _summary(rows * (slopes != 0), rows)
         traced.gradients[axis] = _summary(slopes, rows)
     if traced.outermost and 0 in traced.values and gradient.dim() > 1 and gradient.shape[-1] <= _MOST_COLUMNS:
         traced.columns = gradient.reshape(samples, -1, gradient.shape[-1]).double().norm(dim=1).tolist()

@@ -1,0 +1,99 @@
+"""Any launcher, and real repositories."""
+
+import sys
+import textwrap
+
+from programs import program
+from verdicts import assert_names
+
+from samerun import checking
+from samerun.launch import script_command
+from samerun.settings import Settings
+
+FORKED = """
+import multiprocessing, sys, tempfile, torch, torch.distributed as dist
+model = torch.nn.Linear(4, 1)
+def work(rank, world, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}/store", rank=rank, world_size=world)
+    model.bias.data += rank
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in torch.randn(4, 8, 4, generator=torch.Generator().manual_seed(0)):
+        optimizer.zero_grad()
+        model(x[rank::world]).square().mean().backward()
+        for p in model.parameters():
+            dist.all_reduce(p.grad)
+            p.grad /= world
+        optimizer.step()
+world = int(sys.argv[1])
+with tempfile.TemporaryDirectory() as store:
+    torch.multiprocessing.start_processes(work, (world, store), world, start_method="fork")
+"""
+HYDRA = {
+    "conf/config.yaml": "batch_size: {24/n}\nseed: 3\nname: run-${seed}\n",
+    "project/__init__.py": "",
+    "project/data.py": """
+        import torch
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        def make_loader(cfg):
+            rows = torch.randn(96, 4, generator=torch.Generator().manual_seed(0))
+            return DataLoader(rows, cfg.batch_size, sampler=DistributedSampler(rows))
+        """,
+    "project/engine.py": """
+        import torch
+
+        def fit(loader):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for epoch in range(2):
+                for x in loader:
+                    optimizer.zero_grad()
+                    model(x).square().mean().backward()
+                    optimizer.step()
+            torch.save(model.state_dict(), "final.pt")
+        """,
+    "main.py": """
+        import hydra
+        import torch.distributed as dist
+        from project import data, engine
+
+        @hydra.main(config_path="conf", config_name="config", version_base=None)
+        def main(cfg):
+            dist.init_process_group("gloo")
+            engine.fit(data.make_loader(cfg))
+
+        main()
+        """,
+}
+
+
+def test_torchrun(check_script):
+    torchrun = "PYTHON -m torch.distributed.run --master-addr 127.0.0.1 --master-port 0 --rdzv-backend c10d"
+    result = check_script(
+        program(epoch="pass", group='dist.init_process_group("gloo") if "RANK" in os.environ else None'),
+        reference="RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=0 PYTHON train.py",
+        candidate=f"{torchrun} --rdzv-endpoint 127.0.0.1:0 --nproc-per-node 2 train.py",
+        replay=False,
+    )
+    assert_names(result, "repeated-order", "in loader")
+    assert result.candidate.processes == 2
+
+
+def test_a_model_that_is_built_before_a_fork(check_script):
+    result = check_script(FORKED, reference="PYTHON train.py 1", candidate="PYTHON train.py 2", replay=False)
+    assert_names(result, "unsynced-init", "Linear(4, 1)")
+
+
+def test_a_hydra_project_with_its_batch_size_in_yaml(warm_launcher, tmp_path, monkeypatch):
+    for name, text in HYDRA.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    monkeypatch.chdir(tmp_path)
+    before = sorted(tmp_path.rglob("*.*"))
+    commands = [script_command(["main.py", "hydra.job.chdir=true", "+note=${name}"], n) for n in (1, 2)]
+    result = checking.check(*commands, Settings(templates=(tmp_path / "conf/config.yaml",)), launcher=warm_launcher)
+    finding = assert_names(result, "repeated-order", "for x in loader")
+    assert finding.location.file == str(tmp_path / "project/engine.py")
+    assert result.checks[0].status == "passed"
+    assert [path for path in sorted(tmp_path.rglob("*.*")) if path.suffix != ".pyc"] == before
+    assert sys.executable in result.candidate.command

@@ -1,0 +1,89 @@
+import re
+import zlib
+from pathlib import Path
+
+import pytest
+from programs import PARTS, lines, program
+
+from samerun import checking
+from samerun.record.layout import FRAME
+from samerun.record.reader import read_run
+from samerun.settings import Settings
+
+FRAMEWORKS = Path(__file__).with_name("frameworks.py")
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(**parts):
+        (tmp_path / "train.py").write_text(program(**parts))
+        return tmp_path / "train.py"
+
+    return write
+
+
+@pytest.mark.parametrize(("framework", "samples"), [("plain", 96), ("accelerate", 96), ("trainer", 144), ("lightning", 96)])
+def test_an_observed_run_is_bit_identical(run_script, tmp_path, framework, samples):
+    plain, observed = (run_script(FRAMEWORKS, framework, record=record) for record in (None, tmp_path / "record"))
+    assert re.search("digest .*", plain)[0] == re.search("digest .*", observed)[0]
+    run = read_run(tmp_path / "record")
+    assert run.first.status.samples == samples
+    assert run.frameworks[:1] == [framework] * (framework != "plain")
+    assert {draw.name for draw in run.first.training[0].draws} == {"random", "normal", "rand"}
+
+
+def test_a_record_holds_no_data_and_no_secret(run_script, script, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", "hunter2")
+    dataset = "dataset = [(x, y, 'patient Ada') for x, y in zip(X, Y)]"
+    arguments = ["--token", "1234", "--url=https://me:hunter2@example.org", "hunter2", "--epochs", "3"]
+    run_script(script(dataset=dataset, loop="for x, y, _ in loader:"), *arguments, record=tmp_path / "record")
+    (file,) = (tmp_path / "record").iterdir()
+    rest, inflate, text = file.read_bytes().split(b"\n", 2)[2], zlib.decompressobj(), b""
+    while rest:
+        length = FRAME.unpack_from(rest)[0]
+        text, rest = text + inflate.decompress(rest[FRAME.size :][:length]), rest[FRAME.size + length :]
+    assert b"train.py --token ... --url=... ... --epochs 3" in text
+    assert b"hunter2" not in text
+    assert b"Ada" not in text
+
+
+def test_report_finds_faults_in_one_record_and_says_what_it_lacks(run_script, script, tmp_path):
+    run_script(script(loss="loss = F.cross_entropy(net(x), y)"), n=2, record=tmp_path / "record")
+    result = checking.report([tmp_path / "record"], Settings())
+    assert [finding.code for finding in result.findings] == ["unsynced-gradients"]
+    assert {check.name: check.reason for check in result.checks}["warmup-share"] == "it needs a reference to compare with"
+
+    max((tmp_path / "record").iterdir(), key=lambda path: read_run(path.parent).streams[1].path == path).unlink()
+    assert "no file for rank 1 of 2" in checking.report([tmp_path / "record"], Settings()).checks[-1].reason
+
+
+def test_a_record_that_was_cut_off_opens_and_says_so(run_script, script, tmp_path):
+    run_script(script(end="import time; time.sleep(0.6)"), record=tmp_path / "record")
+    (file,) = (tmp_path / "record").iterdir()
+    file.write_bytes(file.read_bytes()[:-20])
+    result = checking.report([tmp_path / "record"], Settings())
+    assert result.candidate.ending == "cut off"
+    assert "cut off" in result.checks[-1].reason
+
+
+def test_a_full_disk_turns_the_probe_off_and_training_goes_on(run_script, script, tmp_path):
+    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))"
+    output = run_script(script(seed=limit, end="import time; time.sleep(0.6); print('epoch', epoch)"), record=tmp_path / "r")
+    assert "recording stopped" in output
+    assert "epoch 1" in output
+    assert read_run(tmp_path / "r").first.end is None
+
+
+def test_scripted_and_compiled_code_still_runs(run_script, script, tmp_path):
+    net = """
+    class Noise(nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.1) + 0.1 * torch.randn_like(x)
+    net = nn.Sequential(nn.Linear(6, 16), torch.jit.script(Noise()), nn.Linear(16, 3))
+    net[0] = torch.compile(nn.Sequential(net[0], Noise()), backend="aot_eager", fullgraph=True)
+    with torch.device("meta"):
+        assert torch.randn(2).is_meta
+    """
+    path = script(net=net, step=lines(PARTS["step"], "print(loss.item())"))
+    assert run_script(path, record=tmp_path / "record").splitlines()[-20:] == run_script(path).splitlines()[-20:]
+    assert read_run(tmp_path / "record").first.status.steps == 20
