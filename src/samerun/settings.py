@@ -27,6 +27,7 @@ class Settings:
     max_samples: int = 20_000
     train_seconds: float = 60
     skim_seconds: float = 240
+    max_processes: int | None = None
     timeout: float = 300
     replay: bool = True
     replay_steps: int = 3
@@ -90,6 +91,7 @@ _KINDS = {
     "max_samples": _whole_number(0),
     "train_seconds": _SECONDS,
     "skim_seconds": _SECONDS,
+    "max_processes": _whole_number(1),
     "timeout": _Kind("a number of seconds above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf),
     "replay": _SWITCH,
     "replay_steps": _whole_number(1),

@@ -12,11 +12,13 @@ from samerun.checking.curing import check_cured
 from samerun.checking.failures import failure
 from samerun.checking.observing import Observed, observe
 from samerun.checking.patching import with_patch
+from samerun.checking.restarting import restart
 from samerun.checking.results import conclude
 from samerun.checking.workspace import Progress, Setup, Workspace
 from samerun.errors import SamerunError
 from samerun.findings import Result
 from samerun.launch import Command, Launcher
+from samerun.launch.sampling import sampled
 from samerun.operators.repro import require_replaceable
 from samerun.record.reader import record_files
 from samerun.record.replayed import Replay
@@ -35,11 +37,13 @@ def check(
     """Several checks that share a `launcher` share its warm interpreters."""
     if settings.keep and record_files(settings.keep):
         raise SamerunError(f"{settings.keep} already holds a record. Give --keep a folder of its own.")
+    if settings.resume_at and sampled(candidate, settings.max_processes).ranks:
+        raise SamerunError("--resume-at needs every rank to run. Use a smaller -n, or raise --max-processes.")
     if settings.repro:
         require_replaceable(settings.repro)
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(Workspace(settings, launcher or stack.enter_context(Launcher()), progress))
-        setups = Setup("reference", reference), Setup("candidate", candidate)
+        setups = Setup("reference", reference), Setup("candidate", sampled(candidate, settings.max_processes))
         result = check_cured(workspace, setups, examine) if settings.fix else compare(workspace, *setups)
         if settings.diff:
             result = with_patch(workspace, setups, result, compare)
@@ -64,16 +68,19 @@ def examine(workspace: Workspace, reference: Setup, candidate: Setup) -> tuple[R
         raise failure(own)
     explained = rules.explain(found, "gradient-scale", "step-mismatch")
     further = devices.follow_ups(workspace.settings, runs, explained)
-    replayed = _no_replay(workspace, found) or replay(workspace, theirs.setup, own.setup, runs, explained, further)
-    notices = [*_notices(sides), *devices.finish(workspace, own.setup, replayed)]
+    replayed = _no_replay(workspace, runs, found) or replay(workspace, theirs.setup, own.setup, runs, explained, further)
+    notices = [*_notices(sides), *devices.fallbacks(*sides), *devices.finish(workspace, own.setup, replayed)]
     commands = [str(side.setup.command) for side in sides]
-    runs = Runs(own.run, theirs.run, replayed)
+    restarted = None if own.failed else restart(workspace, own.setup, len(own.run.streams))
+    runs = Runs(own.run, theirs.run, replayed, restarted)
     return conclude(runs, commands, notices), runs
 
 
-def _no_replay(workspace: Workspace, found: set[str]) -> Replay | None:
+def _no_replay(workspace: Workspace, runs: Runs, found: set[str]) -> Replay | None:
     if not workspace.settings.replay:
         return Replay("unproven", "it was turned off with --no-replay")
+    if runs.candidate.simulated:
+        return Replay("unproven", "it needs every rank, and the process group was simulated")
     if "not-distributed" in found:
         return Replay("unproven", "the candidate's processes take no step together")
     return None

@@ -16,6 +16,8 @@ _LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|python3\.\d+|samerun[/
 
 def failure(observed: Observed) -> SamerunError:
     side = f"The {observed.setup.name} ({observed.setup.command})"
+    if observed.setup.command.ranks:
+        side += ", run as a few ranks in a simulated group (see --max-processes),"
     if faults := observed.run.notes("fault"):
         return SamerunError(f"{side} could not be observed: {faults[0]}.\n\n{_output(observed, 0)}")
     if observed.watch.hung:
@@ -24,9 +26,13 @@ def failure(observed: Observed) -> SamerunError:
         return SamerunError(_crash(side, observed))
     passes = max((stream.status.backwards for stream in observed.run.all_streams), default=0)
     seen = f"it made {passes:,} backward passes, but" if passes else "it"
+    hint = (
+        "samerun does not follow weights that are updated by hand: put the update into an optimizer."
+        if passes
+        else "Check that these arguments make it train, and that it does not resume from a finished run."
+    )
     return SamerunError(
-        f"{side} saw no training: {seen} ended without a step of a torch.optim optimizer. "
-        f"Check that these arguments make it train, and that it does not resume from a finished run.\n\n"
+        f"{side} saw no training: {seen} ended without a step of a torch.optim optimizer. {hint}\n\n"
         f"{_output(observed, 0)}".rstrip()
     )
 
@@ -53,7 +59,7 @@ def _line(observed: Observed, pid: int) -> str:
 def _crash(side: str, observed: Observed) -> str:
     codes = observed.watch.exit_codes
     stream = first_failure(observed.run)
-    by_rank = observed.setup.command.processes is not None
+    by_rank = observed.setup.command.processes is not None and not observed.setup.command.ranks
     index = stream.rank if stream and by_rank and stream.rank < len(codes) else None
     # A rank that died before it had a record explains its peers' broken connections.
     recorded = {other.rank for other in observed.run.all_streams}

@@ -74,17 +74,17 @@ def _run(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
         record.mkdir()
         diagnostics.mkdir()
         probe = {"folder": str(record), "checking": True, "diagnostics": str(diagnostics)}
-        running = workspace.start(setup, {"samerun.probe": probe, **_limits(workspace.settings, folder)}, folder)
+        running = workspace.start(setup, {"samerun.probe": probe, **_limits(workspace.settings, setup, folder)}, folder)
         watches.append(Watch(running, record, diagnostics, workspace.settings.timeout))
         if not workspace.side_by_side:
             wait_for(watches, lambda: _show(workspace, setups, watches))
     wait_for(watches, lambda: _show(workspace, setups, watches))
-    return [_read(setup, watch) for setup, watch in zip(setups, watches, strict=True)]
+    return [read_side(setup, watch) for setup, watch in zip(setups, watches, strict=True)]
 
 
-def _limits(settings: Settings, folder: Path) -> dict[str, dict[str, Any]]:
+def _limits(settings: Settings, setup: Setup, folder: Path) -> dict[str, dict[str, Any]]:
     times = {"train_seconds": settings.train_seconds, "skim_seconds": settings.skim_seconds}
-    limits = {"folder": str(folder), "samples": settings.max_samples, **times}
+    limits = {"folder": str(folder), "samples": settings.max_samples, "ranks": setup.command.ranks, **times}
     return {"samerun.skim": limits} if settings.max_samples else {}
 
 
@@ -96,7 +96,7 @@ def _show(workspace: Workspace, setups: Sequence[Setup], watches: Sequence[Watch
     workspace.progress(f"observing: {', '.join(parts)}", None)
 
 
-def _read(setup: Setup, watch: Watch) -> Observed:
+def read_side(setup: Setup, watch: Watch) -> Observed:
     run = read_run(watch.record) if record_files(watch.record) else Run([], watch.record)
     run.hung = watch.hung and not run.skimmed
     return Observed(setup, run, watch, watch.record.parent)

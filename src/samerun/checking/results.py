@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samerun import rules
-from samerun.evidence import skims
+from samerun.evidence import simulation, skims
 from samerun.evidence.endings import whereabouts
 from samerun.evidence.gradients import layers, measured
 from samerun.findings import Check, Result, Side
@@ -26,7 +26,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         checks=(_replay_check(runs.replay), *checks),
         reference=_side(runs.reference, commands[:1]) if runs.reference else None,
         candidate=_side(runs.candidate, commands[1:]),
-        notices=tuple(dict.fromkeys([*notices, *skims.notices(named), *notes])),
+        notices=tuple(dict.fromkeys([*notices, *simulation.notices(named), *skims.notices(named), *notes])),
         proof=_proof(runs.replay),
     )
 
@@ -46,7 +46,7 @@ def _side(run: Run, command: Sequence[str]) -> Side:
 
 def _gaps(name: str, run: Run) -> list[str]:
     gaps = [f"on the {name}, {fault}" for fault in run.notes("fault")]
-    if missing := run.missing_ranks:
+    if not run.simulated and (missing := run.missing_ranks):
         shown = ", ".join(map(str, missing[:_NAMED_RANKS])) + (", ..." if len(missing) > _NAMED_RANKS else "")
         gaps.append(f"the {name} has no file for rank{'s' * (len(missing) > 1)} {shown} of {run.world}")
     stopped = any(stream.end and stream.end.how == "stopped" for stream in run.streams)

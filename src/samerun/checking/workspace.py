@@ -67,9 +67,12 @@ class Workspace:
         folder.mkdir(parents=True)
         return folder
 
+    def overlay_of(self, folder: Path) -> Path:
+        return self.folder / folder.name
+
     def start(self, setup: Setup, job: Mapping[str, Mapping[str, Any]], folder: Path) -> Running:
         """Each run gets an overlay of its own, so none resumes from another's checkpoint."""
-        overlay = self.folder / folder.name
+        overlay = self.overlay_of(folder)
         replaced = {**self._templates(setup.command, folder), **setup.replaced}
         whole = {
             "samerun.sandbox": {
@@ -87,6 +90,8 @@ class Workspace:
             **setup.layers,
             **job,
         }
+        if setup.command.ranks:
+            whole["samerun.simulated"] = {"ranks": setup.command.ranks, "folder": str(folder)}
         running = self._launcher.start(setup.command, whole, logs=folder / "logs")
         self._started.append((running, overlay))
         return running

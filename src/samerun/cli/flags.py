@@ -44,6 +44,10 @@ class RunFlags:
         float | None,
         Parameter(help=f"Then skim the rest for at most this long; 0 stops there. Default: {Settings.skim_seconds}."),
     ] = None
+    max_processes: Annotated[
+        int | None,
+        Parameter(help="With a larger -n, run three ranks in a simulated group. Default: what this machine holds."),
+    ] = None
     timeout: Annotated[
         float | None,
         Parameter(help=f"Seconds without progress before a side counts as hung. Default: {Settings.timeout}."),

@@ -29,6 +29,8 @@ class Command:
     processes: int | None = None
     # What {n} stood for in a command that launches itself.
     n: int | None = field(default=None, compare=False)
+    # Where only these of the ranks are started.
+    ranks: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]

@@ -65,7 +65,7 @@ class Launcher:
         port, environments = None, [base]
         if command.processes is not None:
             port = Port()
-            environments = rank_environments(command.processes, port, base)
+            environments = rank_environments(command.processes, port, base, command.ranks)
         logs.mkdir(parents=True, exist_ok=True)
 
         def submit(request: Request) -> tuple[Parent, socket.socket]:

@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _LOOPBACK = "127.0.0.1"
@@ -27,7 +27,9 @@ class Port:
         self._socket.close()
 
 
-def rank_environments(processes: int, port: Port, base: Mapping[str, str]) -> list[dict[str, str]]:
+def rank_environments(
+    processes: int, port: Port, base: Mapping[str, str], ranks: Sequence[int] | None = None
+) -> list[dict[str, str]]:
     defaults = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     if has_gpu(base):
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
@@ -48,7 +50,7 @@ def rank_environments(processes: int, port: Port, base: Mapping[str, str]) -> li
     }
     return [
         {**defaults, **base, **group, **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))}
-        for rank in range(processes)
+        for rank in ranks or range(processes)
     ]
 
 

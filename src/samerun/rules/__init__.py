@@ -11,6 +11,7 @@ import pkgutil
 from collections.abc import Collection
 from types import ModuleType
 
+from samerun.evidence import simulation
 from samerun.findings import Check, Finding
 from samerun.record.run import Runs
 from samerun.rules._kit import Unchecked
@@ -44,6 +45,9 @@ def judge(runs: Runs) -> tuple[list[Finding], list[Check]]:
     explained: dict[str, str] = {}
     for code, rule in _rules().items():
         if hasattr(rule, "applies") and not rule.applies(runs):
+            continue
+        if reason := simulation.obstacle(code, runs):
+            checks.append(Check(code, "skipped", reason, blocks_proof=True))
             continue
         if code in explained:
             checks.append(Check(code, "skipped", f"it would follow from {explained[code]}"))

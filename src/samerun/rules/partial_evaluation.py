@@ -29,7 +29,9 @@ def check(runs: Runs) -> Outcomes:
         if whole is None or shares[0].size > 0.9 * whole:
             continue
         everyone = [_on_every_rank(share, run) for share in shares[:8]]
-        if not any(_combines(ranks) for ranks in everyone):
+        if run.simulated and any(_reductions(share) for share in shares[:8]):
+            yield Unchecked("the ranks' results are combined, but only all ranks can show whether padding counts")
+        elif not any(_combines(ranks) for ranks in everyone):
             yield _unreduced(run, shares[0], whole)
         elif len(everyone[0]) == run.width and (padding := sum(share.size for share in everyone[0]) - whole) > 0:
             yield from _padded(run, everyone[0], whole, padding)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch.distributed as dist
@@ -27,10 +28,10 @@ def proposed(file: Path) -> str | None:
     return file.read_text() if os.access(file, os.F_OK) else None
 
 
-def unanimous(topic: Path, vote: str, deadline: float) -> bool | None:
+def unanimous(topic: Path, vote: str, ranks: Sequence[int], deadline: float) -> bool | None:
     """Whether every rank casts this vote. None if one has not voted by the deadline."""
-    ballots = [topic.with_name(f"{topic.name}-{rank}") for rank in range(world())]
-    propose(ballots[dist.get_rank()], vote)
+    ballots = [topic.with_name(f"{topic.name}-{rank}") for rank in ranks]
+    propose(ballots[ranks.index(dist.get_rank())], vote)
     while None in (votes := [proposed(ballot) for ballot in ballots]):
         if time.monotonic() > deadline:
             return None

@@ -31,8 +31,8 @@ class RunUp:
 
 
 class Leaps:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, ranks: list[int] | None) -> None:
+        self._session, self._ranks = session, ranks or range(agreement.world())
         self._watched: RunUp | None = None
         self._rates: dict[Optimizer, list[float]] = {}
         self._ticking = False
@@ -63,7 +63,7 @@ class Leaps:
             return able
         # The loop's body makes collective calls, so either all ranks leave it or none.
         topic = self._session.folder / f"leap-{next(self._votes)}"
-        agreed = agreement.unanimous(topic, str(able), self._session.deadline)
+        agreed = agreement.unanimous(topic, str(able), self._ranks, self._session.deadline)
         if agreed is None:
             self._session.give_up("the ranks do not keep in step")
         return able and bool(agreed)

@@ -34,6 +34,8 @@ class Limits:
     samples: int
     train_seconds: float
     skim_seconds: float
+    # Those that run, where that is not all.
+    ranks: list[int] | None = None
 
 
 class _Watch:
@@ -110,7 +112,7 @@ class _Watch:
         with together():
             forwards.take_over(session, routine)
             updates.take_over(session)
-            reading.take_over(session, leaps.Leaps(session))
+            reading.take_over(session, leaps.Leaps(session, self.limits.ranks))
 
 
 def _is_lazy() -> bool:

@@ -1,0 +1,115 @@
+import pytest
+from verdicts import alarms, assert_clean, marked_line
+
+SCRIPT = """
+import os, torch, torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+dist.init_process_group("gloo")
+rank, world = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(0)
+data = TensorDataset(torch.randn(48, 4), torch.randn(48, 1))
+sampler = DistributedSampler(data)
+loader = DataLoader(data, batch_size=8 // world, sampler=sampler)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1)))
+optimizer = torch.optim.Adam(model.parameters())
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+torch.manual_seed(100 + rank)
+first = 0
+if os.path.exists("last-0.pt"):
+    saved = torch.load(f"last-{rank}.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    scheduler.load_state_dict(saved["scheduler"])
+    torch.set_rng_state(saved["generator"])
+    first = saved["epoch"] + 1
+for epoch in range(first, 4):
+    sampler.set_epoch(epoch)
+    for x, y in loader:
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()
+        optimizer.step()
+    scheduler.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
+    torch.save({**state, "epoch": epoch, "generator": torch.get_rng_state()}, f"last-{rank}.pt")
+"""
+DISTRIBUTED = (
+    ("import os,", "import torch.distributed.checkpoint as dcp, os,"),
+    ('if os.path.exists("last-0.pt"):', 'if os.path.exists("shards"):'),
+    ('model.load_state_dict(saved["model"])', 'dcp.load(model.state_dict(), checkpoint_id="shards")'),
+    ("    state = {", '    dcp.save(model.state_dict(), checkpoint_id="shards")\n    state = {'),
+)
+
+
+@pytest.fixture
+def resume(check_script):
+    def run(*changes, step=4, n=2):
+        source = SCRIPT
+        for old, new in changes:
+            assert old in source
+            source = source.replace(old, new)
+        return check_script(source, n=n, resume_at=step, replay=False)
+
+    return run
+
+
+def without(*starts):
+    return [(f"    {start}", f"    # {start}") for start in starts]
+
+
+def outcome(result):
+    return next((check.status, check.reason) for check in result.checks if check.name == "resume-mismatch")
+
+
+@pytest.mark.parametrize("changes", [(), DISTRIBUTED], ids=["torch.save", "distributed"])
+def test_a_whole_checkpoint_goes_on_exactly(resume, tmp_path, changes):
+    result = resume(*changes)
+    assert (result.findings, outcome(result)) == ((), ("passed", ""))
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_each_thing_that_starts_again_is_named_at_its_line(resume):
+    result = resume(*without("optimizer.load", "scheduler.load", "torch.set_rng_state", "first = saved"))
+    expected = {
+        "optimizer's state starts again": "Adam",
+        "schedule does not go on": "StepLR",
+        "step 7 gets the batch of step 1 again": "in loader",
+        "generator starts again": "manual_seed(100 + rank)",
+    }
+    assert alarms(result) == ["resume-mismatch"] * 4
+    for finding, (words, line) in zip(result.findings, expected.items(), strict=True):
+        assert finding.message.startswith("resumed at step 6, ")
+        assert words in finding.message
+        assert line in marked_line(finding)
+
+
+def test_unloaded_weights_and_one_generator_for_all_ranks(resume):
+    result = resume(*without("model.load"), ('load(f"last-{rank}.pt")', 'load("last-0.pt")'))
+    weights, generators = result.findings
+    assert "weights on rank 0" in weights.message and "torch.load" in marked_line(weights)
+    assert "ranks 0 and 1 draw the same" in generators.message
+
+
+def test_fresh_noise_is_only_a_note(resume):
+    result = resume(('torch.set_rng_state(saved["generator"])', "torch.manual_seed(7)"), n=1)
+    assert_clean(result)
+    assert [finding.severity for finding in result.findings] == ["note"]
+
+
+def test_a_checkpoint_that_cannot_be_loaded(resume):
+    (finding,) = resume(("    model.load_state", "    model.module.load_state"), n=1).findings
+    assert "raised RuntimeError" in finding.message and "load_state_dict" in marked_line(finding)
+
+
+@pytest.mark.parametrize(
+    ("changes", "step", "words"),
+    [
+        (without("torch.save"), 4, "wrote no checkpoint in its 24 steps"),
+        ([('"last-0.pt"', '"other.pt"')], 4, "does not resume"),
+        ([], 20, "try --resume-at 18"),
+    ],
+)
+def test_nothing_to_compare_is_said_plainly(resume, changes, step, words):
+    result = resume(*changes, step=step, n=1)
+    assert (alarms(result), outcome(result)[0]) == ([], "skipped")
+    assert words in outcome(result)[1]
