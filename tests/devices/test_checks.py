@@ -57,6 +57,13 @@ def test_requests_that_show_nothing_say_so(check_script, tmp_path):
     assert "No script was written" in no_products.notices[-1] and not repro.exists()
 
 
+def test_a_script_that_falls_back_to_the_cpu_is_not_taken_for_a_device(check_script):
+    result = check_script(PRODUCTS, replay=False, **{**SIDES, "candidate": "PYTHON train.py cpu --device=mps"})
+    assert result.notices == (
+        "The candidate was given `--device=mps` but trained on the CPU, so no device was checked.",
+    )
+
+
 def test_repro_never_replaces_a_file_of_the_users(check_script, tmp_path):
     with pytest.raises(SamerunError, match="samerun did not write it"):
         check_script(PRODUCTS, repro=tmp_path / "train.py", **SIDES)

@@ -22,6 +22,7 @@ def install(options: Mapping[str, Any]) -> None:
     def attach(torch: ModuleType) -> None:
         from samerun.operators.auditing import Audit
 
-        Audit(Path(options["folder"]), options["step"], options["spared"], options["scripts"]).__enter__()
+        audit = Audit(Path(options["folder"]), options["step"], options["spared"], options["scripts"])
+        audit.__enter__()  # type: ignore[no-untyped-call]
 
     when_imported("torch", attach)

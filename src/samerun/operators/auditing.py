@@ -28,7 +28,7 @@ from samerun.replay.inside import stage
 
 
 class Audit(TorchFunctionMode):
-    """Functions are followed, and not the dispatcher's operators, which differ by device and know no `requires_grad`."""
+    """It follows functions, since the dispatcher's operators differ by device and know no `requires_grad`."""
 
     def __init__(self, folder: Path, step: int, spared: str | None, with_scripts: bool) -> None:
         super().__init__()

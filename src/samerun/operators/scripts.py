@@ -24,6 +24,7 @@ _VARIABLES = (
     *("PJRT_DEVICE", "TPU_SKIP_MDS_QUERY", "XLA_FLAGS", "XLA_USE_BF16", "XLA_DOWNCAST_BF16"),
     *("PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_MPS_FAST_MATH"),
 )
+_ADDED_BY_XLA = "--xla_cpu_enable_fast_math=false"
 # As in the replay, products are computed in full.
 _SET_UP = {
     "cuda": "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False",
@@ -47,7 +48,8 @@ def describe(call: Call) -> str:
 
 
 def standalone(call: Call, wrong: Wrong, device: torch.device) -> Script:
-    variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    given = {name: os.environ.get(name, "").replace(_ADDED_BY_XLA, "").strip() for name in _VARIABLES}
+    variables = {name: value for name, value in given.items() if value}
     packages = ["torch", *([f"torch_{device.type}"] * (f"torch_{device.type}" in sys.modules))]
     real = [f"x{number}" for number, operand in enumerate(call.operands) if operand.recipe is None]
     what = "result" if wrong.key[1] is None else "gradient"
@@ -112,7 +114,8 @@ def _placed(operand: Operand) -> str:
     values = operand.recipe or _literal(operand.values)
     where = ["device"] * operand.on_device + ["dtype"] * (operand.values.dtype is torch.float32)
     moved = f".to({', '.join(where)})" if where else ""
-    return f"{values if values.startswith('torch.') else f'({values})'}{moved}{'.requires_grad_()' * operand.requires_grad}"
+    grouped = values if values.startswith("torch.") else f"({values})"
+    return grouped + moved + ".requires_grad_()" * operand.requires_grad
 
 
 def _literal(values: Tensor) -> str:

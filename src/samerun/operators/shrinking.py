@@ -80,9 +80,8 @@ def _adjusted(call: Call, old: int, new: int) -> Iterator[Call]:
 def _made_up(call: Call, number: int) -> Iterator[Call]:
     for recipe in _recipes(call.operands[number], number):
         # The very text that the script will hold. It is made of shapes and numbers alone.
-        values: Tensor = eval(recipe, {"torch": torch})
-        if not values.is_cpu:
-            return
+        with torch.device("cpu"):
+            values: Tensor = eval(recipe, {"torch": torch})
         yield call.with_operand(number, values, recipe)
 
 
@@ -90,7 +89,7 @@ def _recipes(operand: Operand, seed: int) -> Iterator[str]:
     """Of the real values, they keep no more than an order of magnitude."""
     values, shape = operand.values, tuple(operand.values.shape)
     typed = "" if values.dtype is torch.float32 else f", dtype={values.dtype}"
-    drawn = f"{shape}{typed}, generator=torch.manual_seed({seed})"
+    drawn = f"{shape}{typed}, generator=torch.Generator().manual_seed({seed})"
     largest = (
         float(values.abs().double().nan_to_num(0, 0, 0).max()) if values.numel() and values.dtype != torch.bool else 1
     )
@@ -99,8 +98,8 @@ def _recipes(operand: Operand, seed: int) -> Iterator[str]:
         yield from (f"torch.randn({drawn})", f"torch.rand({drawn})", f"-torch.rand({drawn})")
         yield f"{scale} * torch.randn({drawn})"
     else:
-        bound = 1 << max(int(largest).bit_length(), 1)
-        yield from (f"torch.randint({high}, {drawn})" for high in dict.fromkeys((2, min(bound, 1 << 62))))
+        bound = 1 << min(int(largest).bit_length(), 62)
+        yield f"torch.randint({bound}, {drawn})" if bound > 1 else f"torch.zeros({shape}{typed})"
         yield f"-1 - torch.randint(8, {drawn})" if values.dtype.is_signed else f"torch.ones({shape}{typed})"
         yield f"torch.arange({values.numel()}).view({shape}).to({values.dtype})"
     yield from (f"torch.zeros({shape}{typed})", f"torch.ones({shape}{typed})")

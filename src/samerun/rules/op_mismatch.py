@@ -57,8 +57,8 @@ def check(runs: Runs) -> Outcomes:
 
 def _cause(wrong: WrongOperator) -> str:
     also = "".join(f" and `{operator.rpartition('.')[2]}`" for operator in wrong.others)
-    step = wrong.without
+    step, given = wrong.without, f"with the CPU computing this operator{also}"
     if not step.differs:
-        return f"with the CPU computing this operator{also}, the step agrees"
+        return f"{given}, the step agrees"
     error = relative(step.gradients if step.gradients_differ else step.updates)
-    return f"with the CPU computing this operator{also}, the step is still off by {error:.2g}: check again once it is fixed"
+    return f"{given}, the step is still off by {error:.2g}: check again once it is fixed"
