@@ -1,7 +1,9 @@
 """The random generators of torch, numpy and Python: which one a draw uses, and where in its stream it is."""
 
+import itertools
 import random
 import sys
+import traceback
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from samerun.loop.signals import thread
 from samerun.loop.tensors import raw_bytes
 
 _XLA = "xla"
+_MOST_SEEDS = 16
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Stream:
 
 
 _streams: dict[Any, Stream] = {}
+_first_seeded_at: dict[int | None, Stack] = {}
 
 
 def torch_generator(explicit: Any, device: torch.device) -> Any:
@@ -75,13 +79,22 @@ def note_seeding() -> None:
         thread.fetch.notes["seeded"] = True
 
 
+def _is_reset() -> bool:
+    """Lightning sets the script's seed again inside `fit`. The line that chose the seed is the one to show."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), 16)
+    return any(frame.f_code.co_name == "reset_seed" for frame, _ in callers)
+
+
 def _seeding(*kinds: str) -> Callable[..., Any]:
     def handler(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         seed = next(iter((*args, *kwargs.values())), None)
         if not thread.drawing:
             note_seeding()
+            number, stack = seed if isinstance(seed, int) else None, user_stack()
+            if thread.fetch is None and len(_first_seeded_at) < _MOST_SEEDS:
+                _first_seeded_at.setdefault(number, stack)
             for kind in kinds:
-                _streams[kind] = Stream(user_stack(), seed if isinstance(seed, int) else None)
+                _streams[kind] = Stream(_first_seeded_at.get(number, stack) if _is_reset() else stack, number)
         return call(*args, **kwargs)
 
     return handler

@@ -73,7 +73,6 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
     if all(previews := [found.first.preview for found in sites]):
         rows = [[int(digit, 16) / 15 for digit in preview] for preview in previews]
         evidence["draws"] = {"ranks": [found.stream.rank for found in sites], "rows": rows}
-    seed = "seed" if site.first.seed is None else str(site.first.seed)
     own_generator = stream.location(site.first.seed_site) is None
     return Finding(
         "shared-noise",
@@ -86,12 +85,12 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
         if own_generator
         else advice(
             run,
-            f"once the data order and any split have a generator of their own, seed by rank: "
-            f"`torch.manual_seed({seed} * world_size + rank)`",
-            accelerate=f"use `set_seed({seed}, device_specific=True)`; Accelerate keeps the shuffle in step by itself",
+            "once the data order and any split have a generator of their own, seed by rank: "
+            "`torch.manual_seed(seed * world_size + rank)`",
+            accelerate="use `set_seed(seed, device_specific=True)`; Accelerate keeps the shuffle in step by itself",
             trainer="keep one `seed` for the data order, and call `torch.manual_seed(args.seed * args.world_size + "
             "args.process_index)` in a callback's `on_train_begin`",
-            lightning=f"call `torch.manual_seed({seed} * self.trainer.world_size + self.global_rank)` in "
+            lightning="call `torch.manual_seed(seed * self.trainer.world_size + self.global_rank)` in "
             "`on_train_start`; Lightning undoes a seed that is set before `fit`",
         )
         + ". `samerun run --fix` cures it with no edit",

@@ -83,7 +83,8 @@ def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> 
     for axis in traced.values:
         rows, slopes = _rows(values, axis, samples), _rows(gradient, axis, samples)
         traced.gradients[axis] = _summary(slopes, rows)
-    if traced.outermost and 0 in traced.values and gradient.dim() > 1 and gradient.shape[-1] <= _MOST_COLUMNS:
+    # The last layer's output is often the model's own, and gets its gradient first.
+    if (traced.outermost or not traced.backward_order) and 0 in traced.values and gradient.dim() > 1 and gradient.shape[-1] <= _MOST_COLUMNS:
         traced.columns = gradient.reshape(samples, -1, gradient.shape[-1]).double().norm(dim=1).tolist()
 
 

@@ -1,0 +1,96 @@
+"""Faults and correct scripts in shapes that the other tests do not have."""
+
+from programs import PARTS, lines
+from verdicts import assert_clean, assert_names, assert_same
+
+WORDS = """
+texts = [[f"w{{int(value * 4) % 23}}" for value in row.tolist()] for row in X]
+vocabulary = {{word: n for n, word in enumerate({order}({{word for text in texts for word in text}}))}}
+dataset = [(torch.tensor([vocabulary[word] for word in text]), label) for text, label in zip(texts, Y)]
+"""
+BAG = "net = nn.Sequential(nn.EmbeddingBag(23, 8), nn.Linear(8, 3))"
+COLUMNS = {
+    "loader": "text = torch.randint(9, (41, 24), generator=source)[:, rank * batch : (rank + 1) * batch]",
+    "net": "net = nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8), nn.Linear(8, 9))",
+    "epoch": "pass",
+    "loop": "for start in range(0, 40, 5):",
+    "loss": "loss = F.cross_entropy(model(text[start : start + 5]).flatten(0, 1), text[start + 1 : start + 6].flatten())",
+}
+LAYER_DROP = """
+class Net(nn.Sequential):
+    def forward(self, x):
+        for layer in self[:-1]:
+            x = x + layer(x) if coin.random() < 0.7 else x
+        return self[-1](x)
+coin = random.Random(0)
+net = Net(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3))
+"""
+GATHER_WITHOUT_GRADIENT = """
+own = model(x)
+everyone = [torch.empty_like(own) for _ in range(world)]
+dist.all_gather(everyone, own.detach())
+everyone[rank] = own
+features = torch.cat(everyone)
+loss = F.cross_entropy(features @ features.roll(1, 1).T, torch.arange(24))
+"""
+
+
+def test_a_vocabulary_in_the_order_of_a_set(observe):
+    assert_names(observe(dataset=WORDS.format(order="list"), net=BAG), "input-mismatch", "DataLoader")
+    assert_clean(observe(dataset=WORDS.format(order="sorted"), net=BAG))
+
+
+def test_a_time_first_loop_with_no_loader_is_proved(prove):
+    assert_same(prove(**COLUMNS))
+
+
+def test_layers_that_all_ranks_drop_together_are_proved(prove):
+    assert_same(prove(net=LAYER_DROP, wrap="model = DDP(net, find_unused_parameters=True)"))
+
+
+def test_a_gather_with_no_gradient_scales_it(prove):
+    assert_names(prove(loss=GATHER_WITHOUT_GRADIENT), "gradient-scale", "cross_entropy")
+
+
+def test_a_dice_loss_over_the_batch_couples_it(prove):
+    loss = "p, t = model(x).sigmoid(), F.one_hot(y, 3)\nloss = 1 - 2 * (p * t).sum() / (p.sum() + t.sum())"
+    assert_names(prove(loss=loss), "batch-coupling", "loss = 1")
+
+
+def test_one_term_of_the_loss_that_is_divided_by_a_local_count(prove):
+    loss = """
+    out, found = model(x), y > 0
+    loss = F.mse_loss(out[:, 0], found.float()) + (out[found, 1:] - x[found, :2]).square().sum() / found.sum()
+    """
+    assert_names(prove(loss=loss), "loss-weighting", "loss =")
+
+
+def test_a_head_outside_the_wrapper(observe):
+    result = observe(
+        wrap="model = DDP(net)\ntorch.manual_seed(0)\nhead = nn.Linear(3, 3)",
+        optimizer=PARTS["optimizer"].replace("model.parameters()", "[*model.parameters(), *head.parameters()]"),
+        loss="loss = F.cross_entropy(head(model(x)), y)",
+    )
+    assert_names(result, "unsynced-gradients", "head = ")
+
+
+def test_mixup_is_unproven_and_not_accused(prove):
+    loss = """
+    share, other = np.random.beta(0.4, 0.4), torch.randperm(len(x))
+    out = model(share * x + (1 - share) * x[other])
+    loss = share * F.cross_entropy(out, y) + (1 - share) * F.cross_entropy(out, y[other])
+    """
+    result = prove(seed=lines(PARTS["seed"], "np.random.seed(0)"), loss=loss)
+    assert_clean(result)
+    assert result.verdict == "unproven"
+
+
+def test_a_policy_that_samples_its_own_data_is_proved(prove):
+    loss = """
+    states = torch.randn(batch, 6)
+    with torch.no_grad():
+        actions = torch.distributions.Categorical(logits=net(states)).sample()
+    reward = (actions == (states[:, 0] > 0)).float()
+    loss = (F.cross_entropy(model(states), actions, reduction="none") * reward).mean()
+    """
+    assert_same(prove(loader="", epoch="pass", loop="for _ in range(10):", loss=loss))
