@@ -41,7 +41,8 @@ PARTS = {
     "group": 'dist.init_process_group("gloo")',
     "seed": "torch.manual_seed(7 + rank)",
     "dataset": "dataset = TensorDataset(X, Y)",
-    "loader": "sampler = DistributedSampler(dataset, world, rank)\nloader = DataLoader(dataset, batch, sampler=sampler)",
+    "loader": "sampler = DistributedSampler(dataset, world, rank)\n"
+    "loader = DataLoader(dataset, batch, sampler=sampler)",
     "net": "net = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))",
     "wrap": "model = DDP(net)",
     "optimizer": "optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)",

@@ -27,7 +27,7 @@ PROVED = {
     "HSDP": (
         4,
         {
-            "wrap": 'mesh = init_device_mesh("cpu", (world // 2 or 1, min(world, 2)), mesh_dim_names=("copy", "shard"))\n'
+            "wrap": 'mesh = init_device_mesh("cpu", (world // 2 or 1, min(world, 2)), mesh_dim_names=("a", "b"))\n'
             "model = fully_shard(net, mesh=mesh)"
         },
     ),

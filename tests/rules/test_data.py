@@ -34,7 +34,9 @@ def test_a_loader_without_a_distributed_sampler_duplicates_samples(observe):
 
 
 def test_a_stream_that_ignores_the_rank_duplicates_samples(observe):
-    finding = assert_names(observe(dataset=STREAM.format(start=0, stride=1), **PLAIN_LOADER), "duplicate-samples", "DataLoader")
+    finding = assert_names(
+        observe(dataset=STREAM.format(start=0, stride=1), **PLAIN_LOADER), "duplicate-samples", "DataLoader"
+    )
     assert "islice" in finding.fix
 
 
@@ -54,9 +56,20 @@ def test_a_stream_that_ignores_the_rank_duplicates_samples(observe):
         },
         {"dataset": "dataset = TensorDataset(X.chunk(world)[rank], Y.chunk(world)[rank])", **SHUFFLED_LOADER},
         without_a_loader("torch.randperm(240, generator=source)"),
-        {"loader": "sampler = DistributedSampler(dataset, shuffle=False)\nloader = DataLoader(dataset, batch, sampler=sampler)"},
+        {
+            "loader": "sampler = DistributedSampler(dataset, shuffle=False)\n"
+            "loader = DataLoader(dataset, batch, sampler=sampler)"
+        },
     ],
-    ids=["sharded stream", "equal rows and padding", "replacement", "drop_last", "own shards", "no loader", "unshuffled"],
+    ids=[
+        "sharded stream",
+        "equal rows and padding",
+        "replacement",
+        "drop_last",
+        "own shards",
+        "no loader",
+        "unshuffled",
+    ],
 )
 def test_correct_ways_to_divide_the_data(observe, parts):
     assert_clean(observe(**parts))
@@ -109,7 +122,9 @@ def test_reduced_statistics_differ_only_by_rounding(observe):
     assert_clean(observe(dataset=dataset, **SHUFFLED_LOADER))
 
 
-UNEVEN = {"dataset": "dataset = Subset(TensorDataset(X, Y), [range(240), range(144), range(144, 240)][rank + world - 1])"}
+UNEVEN = {
+    "dataset": "dataset = Subset(TensorDataset(X, Y), [range(240), range(144), range(144, 240)][rank + world - 1])"
+}
 
 
 def test_a_rank_that_runs_out_of_batches_explains_the_crash(observe):
@@ -119,7 +134,13 @@ def test_a_rank_that_runs_out_of_batches_explains_the_crash(observe):
 
 def test_uneven_inputs_under_join_are_correct(observe):
     wrap = "model = DDP(net)\nstack = contextlib.ExitStack()"
-    result = observe(**UNEVEN, loader=PLAIN_LOADER["loader"], wrap=wrap, epoch="stack.enter_context(model.join())", end="stack.close()")
+    result = observe(
+        **UNEVEN,
+        loader=PLAIN_LOADER["loader"],
+        wrap=wrap,
+        epoch="stack.enter_context(model.join())",
+        end="stack.close()",
+    )
     assert_clean(result)
 
 

@@ -24,7 +24,10 @@ def test_no_sync_must_leave_out_the_last_micro_batch(prove, observe):
         with model.no_sync() if part < {last} else contextlib.nullcontext():
             (F.cross_entropy(model(xs), ys) / parts).backward()
     """
-    assert "no_sync" in assert_names(observe(loss="", backward=backward.format(last="parts")), "unsynced-gradients", "backward").fix
+    assert (
+        "no_sync"
+        in assert_names(observe(loss="", backward=backward.format(last="parts")), "unsynced-gradients", "backward").fix
+    )
     assert_same(prove(loss="", backward=backward.format(last="parts - 1")))
 
 
@@ -76,10 +79,13 @@ def test_in_batch_negatives_couple_unless_they_are_gathered(prove):
 
 
 def test_clipping_must_follow_the_reduction(observe):
-    assert_names(observe(wrap=BROADCAST_BY_HAND, step=lines(CLIP, AVERAGE_BY_HAND, STEP)), "clip-before-sync", "clip_grad")
+    assert_names(
+        observe(wrap=BROADCAST_BY_HAND, step=lines(CLIP, AVERAGE_BY_HAND, STEP)), "clip-before-sync", "clip_grad"
+    )
     assert_clean(observe(wrap=BROADCAST_BY_HAND, step=lines(AVERAGE_BY_HAND, CLIP, STEP)))
 
 
 def test_clipping_by_hand_is_found_by_the_replay(prove):
-    clip = "norm = torch.cat([p.grad.flatten() for p in net.parameters()]).norm()\nfor p in net.parameters():\n    p.grad /= norm"
+    clip = "norm = torch.cat([p.grad.flatten() for p in net.parameters()]).norm()\n"
+    clip += "for p in net.parameters():\n    p.grad /= norm"
     assert alarms(prove(wrap=BROADCAST_BY_HAND, step=lines(clip, AVERAGE_BY_HAND, STEP))) == ["clip-before-sync"]

@@ -14,7 +14,7 @@ COLUMNS = {
     "net": "net = nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8), nn.Linear(8, 9))",
     "epoch": "pass",
     "loop": "for start in range(0, 40, 5):",
-    "loss": "loss = F.cross_entropy(model(text[start : start + 5]).flatten(0, 1), text[start + 1 : start + 6].flatten())",
+    "loss": "loss = F.cross_entropy(model(text[start:start+5]).flatten(0, 1), text[start+1:start+6].flatten())",
 }
 LAYER_DROP = """
 class Net(nn.Sequential):

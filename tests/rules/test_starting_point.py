@@ -14,7 +14,10 @@ def test_processes_that_never_form_a_group(observe):
 
 
 def test_a_checkpoint_that_only_one_side_loads(observe):
-    assert "1 key fitted nothing" in assert_names(observe(wrap=LOAD.format("model")), "init-mismatch", "load_state").evidence["candidate"]
+    assert (
+        "1 key fitted nothing"
+        in assert_names(observe(wrap=LOAD.format("model")), "init-mismatch", "load_state").evidence["candidate"]
+    )
     assert_clean(observe(wrap=LOAD.format("net")))
 
 

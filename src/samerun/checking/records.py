@@ -24,15 +24,15 @@ def record(command: Command, folder: Path) -> int:
     # Nodes that share a disk write to one folder at once, so only a run that has ended is in the way.
     if any((status := read_status(path)) and status.ended for path in before):
         raise SamerunError(f"{folder} already holds a record. Give each run a folder of its own.")
-    status = run_attached(command, {"samerun.probe": {"folder": str(folder.absolute())}})
+    exit_code = run_attached(command, {"samerun.probe": {"folder": str(folder.absolute())}})
     if not set(record_files(folder)) - before:
         print(f"samerun: no PyTorch training was seen, so {folder} holds no record of this command", file=sys.stderr)
-    return status
+    return exit_code
 
 
 def report(folders: Sequence[Path], settings: Settings) -> Result:
     *reference, candidate = map(_read, folders)
-    return apply_accepted(conclude(Runs(candidate, *reference)), settings.accept)
+    return apply_accepted(conclude(Runs(candidate, reference[0] if reference else None)), settings.accept)
 
 
 def _read(folder: Path) -> Run:

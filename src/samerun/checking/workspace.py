@@ -74,7 +74,7 @@ class Workspace:
         """Each run gets an overlay of its own, so none resumes from another's checkpoint."""
         overlay = self.overlay_of(folder)
         replaced = {**self._templates(setup.command, folder), **setup.replaced}
-        whole = {
+        whole: dict[str, Mapping[str, Any]] = {
             "samerun.sandbox": {
                 "overlay": str(overlay),
                 "passthrough": [str(self.folder / "runs")],

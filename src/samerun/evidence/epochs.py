@@ -133,6 +133,10 @@ def paired_loaders(candidate: Run, reference: Run | None) -> Iterator[tuple[list
         yield epochs, theirs[number] if len(theirs) == len(own) else None
 
 
+def first_of(epochs: list[Epoch] | None) -> Epoch | None:
+    return epochs[0] if epochs else None
+
+
 def small_ids(rows: list[list[Hashable]], most: int = 256) -> list[list[int]]:
     """For pictures: samples numbered by first appearance."""
     numbers: dict[Hashable, int] = {}

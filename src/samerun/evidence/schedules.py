@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -216,7 +217,7 @@ def _landing(course: Course, level: float) -> float:
 
 def _is_power_law(course: Course) -> bool:
     warmup = course.warmup or 1
-    return abs(course.shape[-1] - (warmup / course.count) ** 0.5) < 2 * _RATE_SLACK
+    return abs(course.shape[-1] - math.sqrt(warmup / course.count)) < 2 * _RATE_SLACK
 
 
 def sample_axis_correction(reference: Run, candidate: Run) -> float:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 _PACKAGE = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # By name too, since any of these may be an editable install.
-_FRAMEWORKS = frozenset(
-    ["accelerate", "datasets", "deepspeed", "hydra", "lightning", "lightning_fabric", "numpy", "pytorch_lightning", "ray", "torch", "torch_xla", "torchmetrics", "torchvision", "transformers"]
+_FRAMEWORKS = (
+    *("accelerate", "datasets", "deepspeed", "hydra", "lightning", "lightning_fabric", "numpy", "pytorch_lightning"),
+    *("ray", "torch", "torch_xla", "torchmetrics", "torchvision", "transformers"),
 )
 _DEPTH = 4
 

@@ -157,7 +157,7 @@ class Feed:
     def _in_use(self, source: Pass) -> list[Batch]:
         # Modules that are never called, such as one used through its weights alone, leave a batch waiting.
         unseen = source.queue[0].use == "waiting" and self._loose is None and self._is_plausible(source, True)
-        used = []
+        used: list[Batch] = []
         for batch in source.queue:
             if batch.use == "waiting" and not (unseen and not used):
                 break

@@ -33,7 +33,8 @@ _TORCH: dict[Kind, dict[str, str]] = {
     "noise": {
         "torch:": "rand randn rand_like randn_like normal bernoulli poisson multinomial binomial _standard_gamma "
         "_sample_dirichlet",
-        "torch:Tensor.": "uniform_ normal_ bernoulli_ bernoulli multinomial exponential_ cauchy_ log_normal_ geometric_",
+        "torch:Tensor.": "uniform_ normal_ bernoulli_ bernoulli multinomial exponential_ cauchy_ log_normal_ "
+        "geometric_",
     },
     "choice": {"torch:": "randint randint_like", "torch:Tensor.": "random_"},
     "permutation": {"torch:": "randperm"},

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop.signals import PerReplica, thread
 
 # Class name -> the attribute that holds what it wraps. By name, so that nothing is imported for it.
 _WRAPPERS = {
@@ -29,6 +30,7 @@ class _Birth(NamedTuple):
     order: int
     stack: Stack
     parameters: dict[str, Stack]
+    replica: str | None
 
 
 class Held(NamedTuple):
@@ -59,7 +61,7 @@ class Model:
 _births = WeakIdKeyDictionary()
 _models = WeakIdKeyDictionary()
 _order = itertools.count()
-_roots: dict[int, Model] = {}
+_roots: PerReplica[dict[int, Model]] = PerReplica(dict)
 
 
 def built_at(module: nn.Module, parameter: str | None = None) -> Stack:
@@ -68,7 +70,7 @@ def built_at(module: nn.Module, parameter: str | None = None) -> Stack:
 
 
 def known_models() -> list[Model]:
-    return list(_roots.values())
+    return list(_roots().values())
 
 
 def model_of(module: nn.Module) -> Model | None:
@@ -129,7 +131,8 @@ def _held(root: nn.Module) -> list[Held]:
 
 
 def _living() -> list[nn.Module]:
-    return [module for module in list(_births.keys()) if "_modules" in vars(module) and not is_replica(module)]
+    own = [module for module, birth in list(_births.items()) if birth.replica in (None, thread.replica)]
+    return [module for module in own if "_modules" in vars(module) and not is_replica(module)]
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -156,18 +159,18 @@ def _layout(root: nn.Module) -> str:
 
 def _adopt(module: nn.Module) -> Model:
     root, *others = _roots_of([module, *_living()])
-    if id(root) not in _roots:
+    if id(root) not in _roots():
         layout = _layout(root)
         born = {id(other): _births[other].order for other in others if other in _births}
         elders = {id(other): other for other in others if born.get(id(other), 0) < born.get(id(root), 0)}
         twins = sum(_layout(elder) == layout for elder in elders.values())
-        _roots[id(root)] = Model(root, f"{layout}-{twins}")
-    return _roots[id(root)]
+        _roots()[id(root)] = Model(root, f"{layout}-{twins}")
+    return _roots()[id(root)]
 
 
 def _born(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not is_dynamo_compiling():
-        _births[module] = _Birth(next(_order), user_stack(skip_constructors_of=module), {})
+        _births[module] = _Birth(next(_order), user_stack(skip_constructors_of=module), {}, thread.replica)
     return call(module, *args, **kwargs)
 
 

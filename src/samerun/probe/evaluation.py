@@ -107,9 +107,9 @@ def _forward(forward: steps.Forward) -> None:
     loose = "evaluated" not in uses and not (forward.with_gradients or forward.module.training)
     if window.step is None and window.opened < _MOST_WINDOWS and (loose or "evaluated" in uses):
         window.step, window.opened = position().steps, window.opened + 1
-    if loose and window.step is not None and window.opened <= _MOST_LOOSE_WINDOWS:
-        if rows := rows_of([tensor for _, tensor in forward.inputs]):
-            samples.write(Batch(len(rows[0]), rows=rows, shape=tuple(rows[0].shape), stack=forward.stack), False)
+    wanted = loose and window.step is not None and window.opened <= _MOST_LOOSE_WINDOWS
+    if wanted and (rows := rows_of([tensor for _, tensor in forward.inputs])):
+        samples.write(Batch(len(rows[0]), rows=rows, shape=tuple(rows[0].shape), stack=forward.stack), False)
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str) -> Any:

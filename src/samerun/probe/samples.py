@@ -128,7 +128,7 @@ def write(batch: Batch, training: bool) -> None:
     if _is_full(training) and (source is None or source.number in seen.recorded):
         return
     event = schema.Samples(
-        source=source and source.number,
+        source=source.number if source else None,
         step=position().steps,
         size=batch.size,
         window=position().backwards,
@@ -170,6 +170,6 @@ def install() -> None:
     loaders.pass_ended.connect(_end)
     loaders.collating.connect(_collating)
     batches.delivered.connect(_delivered)
-    batches.trained.connect(guarded(lambda batch: write(batch, True)))  # type: ignore[arg-type]
-    batches.evaluated.connect(guarded(lambda batch: write(batch, False)))  # type: ignore[arg-type]
+    batches.trained.connect(guarded(lambda batch: write(batch, True)))
+    batches.evaluated.connect(guarded(lambda batch: write(batch, False)))
     intercept("torch.utils.data:DistributedSampler.__init__", Layer.PROBE, _build_sampler)

@@ -40,7 +40,8 @@ def describe(model: Model, training: bool) -> None:
     if described.get(model.key, -1) >= training:
         return
     described[model.key] = training
-    weights, samples, names = [], [], {}
+    weights, samples = [], []
+    names: dict[int, str] = {}
     for name, tensor, module, is_parameter in model.tensors():
         if not is_readable(tensor):
             continue

@@ -86,7 +86,7 @@ def _match(theirs: Loaded, own: Loaded) -> str | None:
 
 
 def _same_corners(theirs: Loaded, own: Loaded, axis: int) -> bool:
-    """Rows of other lengths agree where both reach. A shift by one token drops a row's end only if it is the longest."""
+    """Rows of other lengths agree where both reach. A shift by one token cuts only the longest row short."""
     known: dict[int, list[Array]] = collections.defaultdict(list)
     for ids, array in theirs:
         for sample, row in zip(ids, np.moveaxis(array, axis, 0), strict=True):

@@ -101,9 +101,9 @@ class Experiment:
             return self._result("equal", traced)
         self._diagnose(found, traced)
         keyed = any("keyed" in item for report in first.candidate for item in report.neutralised)
-        if keyed and not (found.loss_factors or constant_scale(found)):
-            if not self.trial("ruling out the noise", noise_mode="flat").differing:
-                raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
+        may_be_noise = keyed and not (found.loss_factors or constant_scale(found))
+        if may_be_noise and not self.trial("ruling out the noise", noise_mode="flat").differing:
+            raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
         return found
 
     def trial(self, doing: str, **changes: Any) -> Trial:

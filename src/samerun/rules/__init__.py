@@ -11,7 +11,7 @@ import pkgutil
 from collections.abc import Collection
 from types import ModuleType
 
-from samerun.evidence import simulation
+from samerun.evidence import simulation, xla_replicas
 from samerun.findings import Check, Finding
 from samerun.record.run import Runs
 from samerun.rules._kit import Unchecked
@@ -46,7 +46,7 @@ def judge(runs: Runs) -> tuple[list[Finding], list[Check]]:
     for code, rule in _rules().items():
         if hasattr(rule, "applies") and not rule.applies(runs):
             continue
-        if reason := simulation.obstacle(code, runs):
+        if reason := simulation.obstacle(code, runs) or xla_replicas.obstacle(runs, code):
             checks.append(Check(code, "skipped", reason, blocks_proof=True))
             continue
         if code in explained:

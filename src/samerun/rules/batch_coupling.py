@@ -42,7 +42,8 @@ def check(runs: Runs) -> Outcomes:
         label="sees only this rank's samples",
         evidence={
             "candidate": measured(step),
-            "experiment": f"dealing the same samples to other ranks moves the gradient by {replay.moved_by_redealing:.2g}",
+            "experiment": "dealing the same samples to other ranks moves the gradient by "
+            f"{replay.moved_by_redealing:.2g}",
             "layers": layers(step.gradients),
         },
         related=related((None if in_loss else parting.called_at, "called here"), besides=location),

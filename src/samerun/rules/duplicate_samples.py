@@ -6,7 +6,7 @@ Not reported: a sampler's padding; rows that are equal in the data set itself; s
 tensor-parallel and pipeline ranks.
 """
 
-from samerun.evidence.epochs import Epoch, paired_loaders
+from samerun.evidence.epochs import Epoch, first_of, paired_loaders
 from samerun.evidence.overlap import find_overlap
 from samerun.findings import Finding
 from samerun.record.run import Run, Runs
@@ -25,7 +25,7 @@ def check(runs: Runs) -> Outcomes:
     if not any(epochs[0].keys()[0][0] for epochs, _ in loaders):
         yield NEEDS_SAMPLES
     for epochs, reference in loaders:
-        overlaps = (find_overlap(epoch, reference and reference[0]) for epoch in epochs[:_EPOCHS])
+        overlaps = (find_overlap(epoch, first_of(reference)) for epoch in epochs[:_EPOCHS])
         if overlap := next(filter(None, overlaps), None):
             first = overlap.epoch.first
             yield Finding(
@@ -36,7 +36,8 @@ def check(runs: Runs) -> Outcomes:
                 location=first.built_at,
                 label="does not divide the data among the ranks",
                 evidence={
-                    "candidate": f"{overlap.seen:,} samples on {run.describe()} hold {overlap.distinct:,} different ones",
+                    "candidate": f"{overlap.seen:,} samples on {run.describe()} hold "
+                    f"{overlap.distinct:,} different ones",
                     "samples_by_rank": overlap.picture,
                 },
                 related=related((first.iterated_at, "read here"), besides=first.built_at),

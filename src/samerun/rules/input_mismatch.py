@@ -7,7 +7,7 @@ Not reported: random augmentation; other padding; differences of the size of rou
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from samerun.evidence.epochs import Epoch, Share, contents, paired_loaders
 from samerun.evidence.noise import noise_sites
@@ -54,7 +54,8 @@ def _is_padded(epoch: Epoch) -> bool:
 
 def _samples(share: Share) -> Iterator[tuple[int | None, Fields]]:
     for batch in share.batches:
-        yield from zip(batch.indices or [None] * batch.size, contents(batch, coarse=True), strict=False)
+        indices: Iterable[int | None] = batch.indices or itertools.repeat(None)
+        yield from zip(indices, contents(batch, coarse=True), strict=False)
 
 
 def _share_nothing(own: Epoch, theirs: Epoch) -> bool:

@@ -40,7 +40,8 @@ def check(runs: Runs) -> Outcomes:
         fix=advice(
             runs.candidate,
             "sum the loss, `all_reduce` the count over the whole step, and use `loss_sum * world_size / count`",
-            trainer='use `reduction="sum"`, and return `loss_sum * self.accelerator.num_processes / num_items_in_batch`',
+            trainer='use `reduction="sum"`, and return '
+            "`loss_sum * self.accelerator.num_processes / num_items_in_batch`",
             accelerate='use `reduction="sum"`, and `loss_sum * accelerator.num_processes / accelerator.reduce(count)` '
             "with the count over the whole step",
         ),

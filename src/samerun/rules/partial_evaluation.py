@@ -144,6 +144,7 @@ def _padded(run: Run, ranks: list[Share], whole: int, padding: int) -> Outcomes:
             "shard without padding, as with `sampler=range(rank, len(dataset), world_size)`, or cut what is "
             "gathered to `len(dataset)`",
             accelerate="use `accelerator.gather_for_metrics`, which drops the padding",
-            lightning="evaluate on one device, or pass a sampler that does not pad with `use_distributed_sampler=False`",
+            lightning="evaluate on one device, or pass a sampler that does not pad with "
+            "`use_distributed_sampler=False`",
         ),
     )

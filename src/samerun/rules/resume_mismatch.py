@@ -61,9 +61,9 @@ def check(runs: Runs) -> Outcomes:
 def _no_checkpoint(restart: Restart) -> str:
     steps, saved = restart.unbroken.first.status.steps, checkpoints(restart.unbroken, "save")
     if not saved:
-        return f"the script wrote no checkpoint in its {steps:,} steps, so there is nothing to resume from"
+        return f"the script wrote no checkpoint in {steps:,} steps, so there is nothing to resume from"
     before = max((event.step for _, event in saved if event.step < steps), default=None)
-    return f"no training follows a checkpoint from step {restart.asked_step:,} on, in a run of {steps:,} steps" + (
+    return f"no training follows a checkpoint from step {restart.asked_step:,} on, in the {steps:,} steps that ran" + (
         f"; try --resume-at {before}" if before else ""
     )
 

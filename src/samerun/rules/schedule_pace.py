@@ -59,7 +59,8 @@ def _between_ranks(run: Run) -> Finding | None:
 
 
 def _ticks(course: Course) -> str:
-    return f"{max(step.ticks or 0 for step in course.steps):,} scheduler steps in {course.count:,} optimizer steps, ending at {course.rates[-1]:.3g}"
+    ticks = max(step.ticks or 0 for step in course.steps)
+    return f"{ticks:,} scheduler steps in {course.count:,} optimizer steps, ending at {course.rates[-1]:.3g}"
 
 
 def _between_sides(pair: Pair) -> Finding:
@@ -71,8 +72,8 @@ def _between_sides(pair: Pair) -> Finding:
         fix = advice(
             own.run,
             "step the scheduler as the reference does: once for each optimizer step, or epoch, on every rank",
-            accelerate=f"a prepared scheduler steps once for each process: multiply its warm-up and length by {pace:.3g}, "
-            "or leave it out of `accelerator.prepare`",
+            accelerate="a prepared scheduler steps once for each process: multiply its warm-up and length by "
+            f"{pace:.3g}, or leave it out of `accelerator.prepare`",
         )
     return Finding(
         "schedule-pace",

@@ -7,7 +7,7 @@ Not reported: one draw that ranks must share, such as an image size, a layer to 
 sharded, or initial weights; noise for the whole global batch of which each rank takes a slice.
 """
 
-from samerun.evidence.epochs import paired_loaders
+from samerun.evidence.epochs import first_of, paired_loaders
 from samerun.evidence.noise import NoiseSite, counterpart, is_per_sample, noise_sites
 from samerun.evidence.overlap import find_overlap
 from samerun.findings import Finding
@@ -21,15 +21,16 @@ def check(runs: Runs) -> Outcomes:
     run = runs.candidate
     if len(run.replicas) < 2:
         return
-    overlaps = [find_overlap(own[0], theirs and theirs[0]) for own, theirs in paired_loaders(run, runs.reference)]
+    overlaps = [find_overlap(own[0], first_of(theirs)) for own, theirs in paired_loaders(run, runs.reference)]
     if overlaps and all(overlap and overlap.identical_batches for overlap in overlaps):
         return
     lead, *others = map(noise_sites, run.replicas)
     shared: list[list[NoiseSite]] = []
     for key, site in lead.items():
-        if _is_training_noise(site) and is_per_sample(site, counterpart(site, runs.reference), run.width):
-            if partners := [other[key] for other in others if key in other and _share_a_stream(site, other[key])]:
-                shared.append([site, *partners])
+        if not (_is_training_noise(site) and is_per_sample(site, counterpart(site, runs.reference), run.width)):
+            continue
+        if partners := [other[key] for other in others if key in other and _share_a_stream(site, other[key])]:
+            shared.append([site, *partners])
     if shared:
         yield _finding(run, shared)
 
@@ -65,7 +66,8 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
     what = "dropout masks" if all(sites[0].first.kind == "dropout" for sites in shared) else "random numbers"
     location = stream.location(site.first.seed_site, site.first.site)
     equal = _equal_windows(site, partner)
-    seen = f"ranks {site.stream.rank} and {partner.stream.rank} draw from one state in {equal} of {len(site.draws)} batches"
+    pair = f"ranks {site.stream.rank} and {partner.stream.rank}"
+    seen = f"{pair} draw from one state in {equal} of {len(site.draws)} batches"
     evidence: dict[str, object] = {
         "candidate": seen + (", and from the same stream in the rest" if equal < len(site.draws) else ""),
         "reach": f"{len(sites)} of {len(run.replicas)} ranks, at {count(len({s[0].line for s in shared}), 'line')}",

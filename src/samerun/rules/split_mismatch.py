@@ -7,7 +7,7 @@ Not reported: ranks that each shuffle a shard of their own.
 
 from collections.abc import Hashable
 
-from samerun.evidence.epochs import Epoch, contents, paired_loaders, shares_by_loader
+from samerun.evidence.epochs import Epoch, contents, first_of, paired_loaders, shares_by_loader
 from samerun.evidence.overlap import Overlap, find_overlap
 from samerun.findings import Finding, Location
 from samerun.record import schema
@@ -26,11 +26,11 @@ def check(runs: Runs) -> Outcomes:
     disputed = _disputed_permutations(run)
     for epochs, reference in paired_loaders(run, runs.reference):
         epoch = epochs[0]
-        overlap = find_overlap(epoch, reference and reference[0])
+        overlap = find_overlap(epoch, first_of(reference))
         own = (epoch.first.planned if epoch.first.source else overlap and overlap.seen // len(epoch.shares)) or 0
         sharded = [draw for draw in disputed if draw.shape[0] >= 1.4 * own > 0]
         leaked = _leaked(run) if disputed else 0
-        if overlap and not overlap.identical_batches and (sharded or _is_chance(overlap, reference and reference[0])):
+        if overlap and not overlap.identical_batches and (sharded or _is_chance(overlap, first_of(reference))):
             repeats = overlap.seen - overlap.distinct
             seen = f"{repeats:,} of {overlap.seen:,} samples in an epoch are another rank's too, and as many reach none"
             yield _finding(run, epoch, sharded, {"candidate": seen, "samples_by_rank": overlap.picture}, leaked)

@@ -24,6 +24,8 @@ def check(runs: Runs) -> Outcomes:
         return
     if any(stream.end and stream.end.how == "stopped" for stream in ranks) and not run.hung:
         yield from _planned(run)
+        if run.skimmed_to_end and len({stream.status.steps for stream in ranks}) > 1:
+            yield Unchecked("the ranks took different numbers of steps while they were skimmed (see --max-samples)")
     elif all(map(_is_blameless, ranks)) and not run.missing_ranks:
         yield from _happened(run)
     else:

@@ -37,7 +37,7 @@ def check(runs: Runs) -> Outcomes:
                     "tensors": own,
                 },
                 related=related(*((load, "loaded here") for load in loads), besides=location),
-                fix="once it is built and loaded, run `for t in model.state_dict().values(): dist.broadcast(t, src=0)`, "
+                fix="once it is loaded, run `for t in model.state_dict().values(): dist.broadcast(t, src=0)`, "
                 "or wrap it in DDP at that point, which does the same",
             )
 

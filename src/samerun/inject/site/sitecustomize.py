@@ -23,7 +23,7 @@ def _start() -> None:
 try:
     _execute(importlib.machinery.PathFinder.find_spec("sitecustomize", [p for p in sys.path if Path(p) != _HERE]))
 finally:
-    if sys.version_info[:2] >= (3, 10):
+    if sys.version_info[:2] >= (3, 10):  # noqa: UP036  (the job may start any Python on the machine)
         try:
             _start()
         except Exception as error:

@@ -136,4 +136,4 @@ def install() -> None:
     if stage.has_no_loader():
         steps.forward_begins.connect(_forward)
         intercept("torch:from_numpy", Layer.REPLAY, _from_numpy)
-        _Selections().__enter__()
+        torch._C._push_on_torch_function_stack(_Selections())

@@ -84,7 +84,12 @@ def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> 
         rows, slopes = _rows(values, axis, samples), _rows(gradient, axis, samples)
         traced.gradients[axis] = _summary(slopes, rows)
     # The last layer's output is often the model's own, and gets its gradient first.
-    if (traced.outermost or not traced.backward_order) and 0 in traced.values and gradient.dim() > 1 and gradient.shape[-1] <= _MOST_COLUMNS:
+    if (
+        (traced.outermost or not traced.backward_order)
+        and 0 in traced.values
+        and gradient.dim() > 1
+        and gradient.shape[-1] <= _MOST_COLUMNS
+    ):
         traced.columns = gradient.reshape(samples, -1, gradient.shape[-1]).double().norm(dim=1).tolist()
 
 
@@ -103,9 +108,9 @@ class _Reductions(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         is_scalar = isinstance(result, Tensor) and not result.dim() and result.requires_grad
-        if is_scalar and not position().micro_batch and _is_traced() and not thread.drawing:
-            if any(isinstance(value, Tensor) and value.dim() for value in args) and (stack := user_stack()):
-                stage.report.loss_at = stack[0]
+        reduces = is_scalar and any(isinstance(value, Tensor) and value.dim() for value in args)
+        if reduces and not position().micro_batch and _is_traced() and not thread.drawing and (stack := user_stack()):
+            stage.report.loss_at = stack[0]
         return result
 
 
@@ -130,4 +135,4 @@ def install() -> None:
         steps.forward_begins.connect(_forward)
         steps.backward_ended.connect(_backward_ended)
         intercept("torch.distributed.distributed_c10d:all_reduce", Layer.REPLAY, _all_reduce)
-        _Reductions().__enter__()
+        torch._C._push_on_torch_function_stack(_Reductions())

@@ -1,0 +1,56 @@
+"""`report` on 1,024 ranks against 100. The records are one real rank's, copied with other samples and seeds."""
+
+import dataclasses
+import tempfile
+import typing
+from pathlib import Path
+
+from common import ENV, plainly, samerun
+from programs import program
+
+from samerun.inject.job import environment
+from samerun.record import schema
+from samerun.record.reader import read_run
+from samerun.record.stream import Stream
+from samerun.record.writer import Writer
+
+
+def as_rank(event: schema.Event, rank: int, world: int) -> schema.Event:
+    match event:
+        case schema.Process() | schema.Group():
+            return dataclasses.replace(event, rank=rank, world=world)
+        case schema.Parallel():
+            return dataclasses.replace(event, ranks=list(range(world)))
+        case schema.Samples(indices=list(indices)):
+            return dataclasses.replace(event, indices=[index * world + rank for index in indices])
+        case schema.Draws():
+            return dataclasses.replace(event, state=event.state ^ rank, seed=rank)
+    return event
+
+
+def multiply(stream: Stream, world: int, folder: Path) -> None:
+    events = [event for kind in typing.get_args(schema.Event) for event in stream.all(kind)]
+    for rank in range(world):
+        writer = Writer(folder, f"rank-{rank}")
+        for event in events:
+            writer.add(as_rank(event, rank, world))
+        writer.flush()
+        writer.set_status(stream.status)
+        writer.close()
+
+
+with tempfile.TemporaryDirectory() as temporary:
+    folder = Path(temporary)
+    source = program(loss="loss = F.cross_entropy(model(F.dropout(x, 0.1)), y)").replace("// world, 2", "// world, 10")
+    (folder / "train.py").write_text(source)
+    plainly(["train.py"], 2, folder, environment({"samerun.probe": {"folder": str(folder / "real")}}, ENV))
+    costs = []
+    for world in (100, 1024):
+        multiply(read_run(folder / "real").first, world, folder / str(world))
+        costs.append(samerun(["report", str(world)], folder))
+        assert "\nunproven:" in costs[-1].output, costs[-1].output
+    few, many = costs
+    print(
+        f"100 steps on each rank: {many.cpu_seconds:.1f} CPU s for 1,024 ranks, {few.cpu_seconds:.1f} for 100, "
+        f"ratio {many.cpu_seconds / few.cpu_seconds:.1f}; {many.peak_megabytes:.0f} MB"
+    )
