@@ -90,7 +90,7 @@ def test_an_edit_that_does_not_work_is_not_offered(check_script):
 
 
 def test_an_edit_that_brings_a_new_finding_is_left_out(check_script):
-    harmful = "sampler = DistributedSampler(data)\nsampler.set_epoch = lambda epoch: setattr(sampler, 'epoch', epoch + rank)\n"
+    harmful = "sampler = DistributedSampler(data)\nsampler.set_epoch = lambda e: setattr(sampler, 'epoch', e + rank)\n"
     source = NOISE_AND_ORDER.replace("sampler = DistributedSampler(data)\n", harmful)
     result = check_script(source, diff=True, replay=False)
     assert "has a new finding" in result.notices[-1], to_text(result)

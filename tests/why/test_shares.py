@@ -24,7 +24,7 @@ from samerun.why.shares import part_of
 # score SEED PENALTY
 SCORE = """\
 [ "$1 $2" = "$CRASH_AT" ] && exit 1
-awk -v s="$1" -v p="$2" 'BEGIN { printf "accuracy: %.5f\\n", 0.8 + s % 101 / 1000 + (s * (7 + p)) % 13 / 9000 - p / 100 }'
+awk -v s="$1" -v p="$2" 'BEGIN { printf "accuracy: %.5f\\n", .8 + s % 101 / 1000 + s * (7 + p) % 13 / 9000 - p / 100 }'
 """
 
 

@@ -16,6 +16,7 @@ from samerun.checking.restarting import restart
 from samerun.checking.results import conclude
 from samerun.checking.workspace import Progress, Setup, Workspace
 from samerun.errors import SamerunError
+from samerun.evidence import xla_replicas
 from samerun.findings import Result
 from samerun.launch import Command, Launcher
 from samerun.launch.sampling import sampled
@@ -44,14 +45,19 @@ def check(
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(Workspace(settings, launcher or stack.enter_context(Launcher()), progress))
         setups = Setup("reference", reference), Setup("candidate", sampled(candidate, settings.max_processes))
-        result = check_cured(workspace, setups, examine) if settings.fix else compare(workspace, *setups)
+        judge = _compare_cured if settings.fix else compare
+        result = judge(workspace, *setups)
         if settings.diff:
-            result = with_patch(workspace, setups, result, compare)
+            result = with_patch(workspace, setups, result, judge)
     return apply_accepted(result, settings.accept)
 
 
 def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
     return examine(workspace, reference, candidate)[0]
+
+
+def _compare_cured(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
+    return check_cured(workspace, (reference, candidate), examine)
 
 
 def examine(workspace: Workspace, reference: Setup, candidate: Setup) -> tuple[Result, Runs]:
@@ -68,11 +74,12 @@ def examine(workspace: Workspace, reference: Setup, candidate: Setup) -> tuple[R
         raise failure(own)
     explained = rules.explain(found, "gradient-scale", "step-mismatch")
     further = devices.follow_ups(workspace.settings, runs, explained)
-    replayed = _no_replay(workspace, runs, found) or replay(workspace, theirs.setup, own.setup, runs, explained, further)
+    replayed = _no_replay(workspace, runs, found) or replay(
+        workspace, theirs.setup, own.setup, runs, explained, further
+    )
     notices = [*_notices(sides), *devices.fallbacks(*sides), *devices.finish(workspace, own.setup, replayed)]
     commands = [str(side.setup.command) for side in sides]
-    restarted = None if own.failed else restart(workspace, own.setup, len(own.run.streams))
-    runs = Runs(own.run, theirs.run, replayed, restarted)
+    runs = Runs(own.run, theirs.run, replayed, restart(workspace, own))
     return conclude(runs, commands, notices), runs
 
 
@@ -81,6 +88,8 @@ def _no_replay(workspace: Workspace, runs: Runs, found: set[str]) -> Replay | No
         return Replay("unproven", "it was turned off with --no-replay")
     if runs.candidate.simulated:
         return Replay("unproven", "it needs every rank, and the process group was simulated")
+    if reason := xla_replicas.obstacle(runs):
+        return Replay("unproven", reason)
     if "not-distributed" in found:
         return Replay("unproven", "the candidate's processes take no step together")
     return None

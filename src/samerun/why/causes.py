@@ -13,8 +13,9 @@ from samerun.checking.checks import examine
 from samerun.checking.curing import JOB, cured
 from samerun.errors import SamerunError
 from samerun.findings import Finding, Result
-from samerun.launch import Command, Launcher
+from samerun.launch import Launcher
 from samerun.launch.ranks import Port
+from samerun.launch.sampling import sampled
 from samerun.record.run import Runs
 from samerun.settings import Settings
 from samerun.trials.setups import Setup, trial_seeds
@@ -139,7 +140,8 @@ def _check(workspace: checked.Workspace, setups: Sequence[Setup]) -> tuple[Resul
             out.mkdir(exist_ok=True)
             values, given = {"out": str(out), "port": str(port.number)}, setup.at(seed)
             env = {"SAMERUN_OUT": str(out), **{key: filled(value, values) for key, value in given.env.items()}}
-            command = Command(tuple(filled(word, values) for word in given.argv), env, given.processes, given.n)
+            command = dataclasses.replace(given, argv=tuple(filled(word, values) for word in given.argv), env=env)
+            command = sampled(command, workspace.settings.max_processes) if name == "candidate" else command
             copies = {}
             for path, text in setup.configuration(seed).items():
                 copies[Path(path)] = workspace.new_folder("template") / Path(path).name

@@ -81,7 +81,8 @@ class Plan:
 
 def gaps(rounds: Sequence[Round], sides: tuple[Setup, Setup]) -> Floats:
     reference, candidate = (np.array([runs[side.name].value for runs in rounds], dtype=float) for side in sides)
-    return candidate - reference
+    difference: Floats = candidate - reference
+    return difference
 
 
 def explain(plan: Plan, runner: Runner, margin: float | None, max_runs: int, progress: Progress) -> Explanation:

@@ -12,7 +12,7 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Part:
-    """`amount` is in the metric's units, and has the gap's sign if it adds to the gap. A share of 1 is the whole gap."""
+    """`amount` is in the metric's units, with the gap's sign if it adds to the gap. A share of 1 is the whole gap."""
 
     amount: float
     interval: Interval
