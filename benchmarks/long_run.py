@@ -2,11 +2,12 @@
 
 python benchmarks/long_run.py [STEPS] [--counting]
 
-The plain time is worked out from two short runs. With --counting, the script keeps a step counter of its own, so
+The plain time is worked out from the training loops of a short run. With --counting, the script keeps a step counter of its own, so
 every step goes through its loop.
 """
 
 import json
+import re
 import sys
 import tempfile
 import time
@@ -15,7 +16,7 @@ from pathlib import Path
 from common import plainly, samerun
 
 SCRIPT = """
-import sys, torch, torch.distributed as dist
+import sys, time, torch, torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 steps, epochs, faulty, counting = int(sys.argv[1]), 20, "--faulty" in sys.argv, "--counting" in sys.argv
@@ -32,7 +33,7 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer = torch.optim.AdamW(model.parameters())
 total = epochs * (len(data) // batch if faulty else len(loader))
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 - tick / total)
-done = 0
+done, began = 0, time.process_time()
 for epoch in range(epochs):
     sampler.set_epoch(0 if faulty else epoch)
     model.train()
@@ -47,8 +48,9 @@ for epoch in range(epochs):
         error = sum((model(x) - y).square().sum() for x, y in checker)
     if not faulty:
         dist.all_reduce(error)
+print(f"loop seconds {time.process_time() - began} ")
 """
-SHORT_RUNS = (200, 3200)
+SHORT_RUN = 1000
 
 
 def main() -> None:
@@ -57,11 +59,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "train.py").write_text(SCRIPT)
-        few, more = (
-            sum(plainly(["train.py", str(length)], processes, folder).cpu_seconds for processes in (1, 2))
-            for length in SHORT_RUNS
-        )
-        plain = few + (more - few) * (steps - SHORT_RUNS[0]) / (SHORT_RUNS[1] - SHORT_RUNS[0])
+        output = "".join(plainly(["train.py", str(SHORT_RUN)], processes, folder).output for processes in (1, 2))
+        plain = sum(map(float, re.findall(r"loop seconds ([0-9.]+)", output))) * steps / SHORT_RUN
         for twin in ("faulty", "correct"):
             began = time.monotonic()
             own = ["--json", f"{twin}.json", "--keep", twin]
@@ -73,7 +72,8 @@ def main() -> None:
             print(
                 f"{twin}, {steps:,} steps: {result['verdict']} {[finding['code'] for finding in result['findings']]} "
                 f"in {time.monotonic() - began:.0f} s; {cost.cpu_seconds:.0f} CPU s, {cost.cpu_seconds / plain:.4f} "
-                f"times the plain runs; largest record {largest / 1e6:.2f} MB"
+                f"times the plain runs; largest record {largest / 1e6:.2f} MB",
+                flush=True,
             )
 
 

@@ -104,7 +104,7 @@ def test_a_checkpoint_that_cannot_be_loaded(resume):
 @pytest.mark.parametrize(
     ("changes", "step", "words"),
     [
-        (without("torch.save"), 4, "wrote no checkpoint in its 24 steps"),
+        (without("torch.save"), 4, "wrote no checkpoint in 24 steps"),
         ([('"last-0.pt"', '"other.pt"')], 4, "does not resume"),
         ([], 20, "try --resume-at 18"),
     ],

@@ -75,7 +75,8 @@ def test_faults_show_on_the_sampled_ranks(check_script):
 
 def test_a_set_up_that_needs_the_absent_ranks_accuses_nobody(check_script):
     """Every rank finds its own place among the gathered ranks, which a simulated gather gets wrong."""
-    place = "ranks = [None] * world\ndist.all_gather_object(ranks, rank)\nsampler = DistributedSampler(rows, rank=ranks.index(rank), "
+    gather = "ranks = [None] * world\ndist.all_gather_object(ranks, rank)\n"
+    place = gather + "sampler = DistributedSampler(rows, rank=ranks.index(rank), "
     result = check_script(script(("sampler = DistributedSampler(rows, ", place)), **LARGE)
     assert_clean(result)
     assert any("cannot be simulated" in notice for notice in result.notices)

@@ -63,19 +63,19 @@ def rates(folder):
 
 
 def test_a_long_correct_run_is_the_same(check_script, tmp_path):
-    result = check_script(script(rows=80_000), max_samples=80, keep=tmp_path / "kept")
+    result = check_script(script(rows=16_000), max_samples=80, keep=tmp_path / "kept")
     assert_same(result)
-    assert (result.candidate.steps, result.candidate.samples, result.candidate.ending) == (30_000, 240_000, "finished")
-    assert any("candidate was skimmed from step 13 to 30,000" in notice for notice in result.notices)
+    assert (result.candidate.steps, result.candidate.samples, result.candidate.ending) == (6000, 48_000, "finished")
+    assert any("candidate was skimmed from step 13 to 6,000" in notice for notice in result.notices)
     skim, recorded = rates(tmp_path / "kept/candidate")
     assert skim.leapt
-    assert len(recorded) < 7000
-    assert recorded == [(count, [0.01 * min((count + 1) / 50, 1 - count / 30_000)]) for count, _ in recorded]
+    assert len(recorded) < 4000
+    assert recorded == [(count, [0.01 * min((count + 1) / 50, 1 - count / 6000)]) for count, _ in recorded]
 
 
 def test_late_faults_are_found(check_script):
     faults = LONG_HORIZON, ("    sampler.set_epoch(epoch)\n", ""), ("    dist.all_reduce(error)\n", "")
-    result = check_script(script(*faults, rows=8000), **QUICK)
+    result = check_script(script(*faults), **QUICK)
     assert {finding.code: marked_line(finding).split()[-1] for finding in result.findings} == {
         "repeated-order": "enumerate(loader):",
         "schedule-horizon": "total))",

@@ -12,11 +12,14 @@ from samerun.errors import SamerunError
 from samerun.record.run import Restart
 
 
-def restart(workspace: Workspace, setup: Setup, processes: int) -> Restart | None:
+def restart(workspace: Workspace, side: Observed) -> Restart | None:
     """One run both writes the checkpoint and goes on unbroken, so even a script with no seed can be compared."""
     step = workspace.settings.resume_at
-    if step is None:
+    if step is None or side.failed:
         return None
+    if side.run.first.process.replica:
+        raise SamerunError("--resume-at needs a process for each replica, and this script runs them as threads.")
+    setup, processes = side.setup, len(side.run.streams)
     first, second = workspace.new_folder("unbroken"), workspace.new_folder("resumed")
 
     def keep_the_files() -> None:

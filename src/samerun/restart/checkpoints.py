@@ -19,6 +19,8 @@ from samerun.restart.moments import Moments
 from samerun.skim.agreement import propose, proposed
 
 _COMPARED_STEPS = 8
+# A long script that never saves must not be trained to its end.
+_MOST_STEPS_TO_A_CHECKPOINT = 10_000
 _DISTRIBUTED = "torch.distributed.checkpoint"
 _SAVES = (
     "torch.serialization:save",
@@ -84,7 +86,7 @@ class _Checkpoints:
             time.sleep(0.01)
 
     def after_update(self) -> None:
-        if self.last_step is not None and position().steps >= self.last_step:
+        if position().steps >= (self.last_step or (self.step or 0) + _MOST_STEPS_TO_A_CHECKPOINT):
             ending.stop()
 
 

@@ -47,10 +47,10 @@ class Moments:
             self._inputs = _digest(tensor for _, tensor in forward.inputs)
 
     def _draw(self, draw: draws.Draw, proceed: Callable[[], Any]) -> Any:
-        if thread.fetch is None and draw.kind != "permutation" and not steps.in_backward():
-            if (stack := user_stack()) not in self._draws:
-                stream = generators.stream_of(draw.generator, explicit=draw.kwargs.get("generator") is not None)
-                self._draws[stack] = generators.state_digest(draw.generator), stream.seeded_at if stream else ()
+        is_noise = thread.fetch is None and draw.kind != "permutation" and not steps.in_backward()
+        if is_noise and (stack := user_stack()) not in self._draws:
+            stream = generators.stream_of(draw.generator, explicit=draw.kwargs.get("generator") is not None)
+            self._draws[stack] = generators.state_digest(draw.generator), stream.seeded_at if stream else ()
         return proceed()
 
     def write(self, optimizer: Optimizer, detailed: bool) -> None:

@@ -2,11 +2,12 @@
 
 import ast
 import functools
+import inspect
 import itertools
 import linecache
 import sys
 from collections.abc import Iterator
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from samerun.inject.frames import is_users
@@ -105,6 +106,9 @@ def _numbers(path: str, value: Any, depth: int) -> Iterator[tuple[str, int]]:
         yield path, int(value)
     elif type(value).__name__ == "Tensor" and value.dim() == 0 and not value.is_floating_point():
         yield path, value._version ^ id(value)
+    elif isinstance(value, FunctionType | GeneratorType):
+        for name, member in _captured(value).items() if depth < _DEEPEST - 1 else ():
+            yield from _numbers(f"{path}.{name}", member, _DEEPEST - 1)
     elif depth < _DEEPEST and not isinstance(value, ModuleType | type) and library != "tqdm":
         if isinstance(value, list | dict):
             yield path, len(value)
@@ -114,6 +118,17 @@ def _numbers(path: str, value: Any, depth: int) -> Iterator[tuple[str, int]]:
             pairs = enumerate(value) if isinstance(value, list) and len(value) < 4 else members.items()
             for key, member in itertools.islice(pairs, _MOST_MEMBERS):
                 yield from _numbers(f"{path}.{key}", member, depth + 1)
+
+
+def _captured(value: "FunctionType | GeneratorType[Any, Any, Any]") -> dict[str, Any]:
+    """A helper can count in its closure, or in a variable of its own module."""
+    if isinstance(value, GeneratorType):
+        return inspect.getgeneratorlocals(value)
+    try:
+        variables = inspect.getclosurevars(value)
+    except ValueError:
+        return {}
+    return {**variables.globals, **variables.nonlocals}
 
 
 @functools.cache
