@@ -2,8 +2,8 @@
 
 python benchmarks/long_run.py [STEPS] [--counting]
 
-The plain time is worked out from the training loops of a short run. With --counting, the script keeps a step counter of its own, so
-every step goes through its loop.
+The plain time is worked out from the training loops of a short run. With --counting, the script keeps a step
+counter of its own, so every step goes through its loop.
 """
 
 import json

@@ -11,8 +11,8 @@ from samerun.inject.intercept import together
 def install(options: Mapping[str, Any]) -> None:
     """Record into `options["folder"]`, once the script imports torch.
 
-    Under `check`, `options["checking"]` is true: the process then stands still after `options["samples"]`
-    samples, a fault in the probe is an error, and tracebacks go to the folder `options["diagnostics"]`.
+    Under `check`, `options["checking"]` is true: a fault in the probe is then an error, and tracebacks go
+    to the folder `options["diagnostics"]`.
     """
 
     def attach(torch: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""Records how a process ends, and ends a check's observation at its limit."""
+"""Records how a process ends."""
 
 import atexit
 import faulthandler
@@ -17,14 +17,13 @@ import torch.distributed as dist
 from samerun.inject.frames import Frame, is_users
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import steps
-from samerun.loop.signals import position, thread
+from samerun.loop.signals import thread
 from samerun.probe import evaluation
 from samerun.probe.recorder import guarded, options, recorder
 from samerun.probe.steps import write_last_steps
 from samerun.record import schema
 
 _COMMUNICATION = ("gloo", "nccl", "connection closed by peer", "connection reset", "timed out", "broken pipe")
-_FEWEST_STEPS = 4
 
 
 @guarded
@@ -97,17 +96,6 @@ def _exit(call: Call, /, status: Any = None) -> Any:
     return call(status)
 
 
-def _stop_at_limit() -> None:
-    record, here = recorder(), position()
-    if record.off:
-        return
-    _sync()
-    world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    # A loop whose samples cannot be counted is bounded by its steps.
-    if options.samples and here.steps >= _FEWEST_STEPS and max(here.samples * world, here.steps) >= options.samples:
-        stop()
-
-
 def stop() -> None:
     """Close the record, and stand still."""
     _end("stopped")
@@ -136,7 +124,7 @@ def install() -> None:
 
     sys.excepthook = note_crash
     atexit.register(_end_all)
-    steps.step_counted.connect(_stop_at_limit)
+    steps.step_counted.connect(_sync)
     intercept("multiprocessing.process:BaseProcess.run", Layer.PROBE, _ending)
     intercept("torch.multiprocessing.spawn:_wrap", Layer.PROBE, _spawned)
     intercept("sys:exit", Layer.PROBE, _exit)

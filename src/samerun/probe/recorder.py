@@ -34,7 +34,6 @@ _FLUSH_SECONDS = 0.5
 class Options:
     folder: Path = Path()
     checking: bool = False
-    samples: int = 0
     diagnostics: Path | None = None
 
 
@@ -44,7 +43,6 @@ options = Options()
 def configure(given: Mapping[str, Any]) -> None:
     options.folder = Path(given["folder"])
     options.checking = bool(given.get("checking"))
-    options.samples = int(given.get("samples", 0))
     options.diagnostics = Path(given["diagnostics"]) if "diagnostics" in given else None
     os.register_at_fork(after_in_child=_start_afresh)
     faulted.connect(lambda error: None if recorder().off else recorder().give_up(error))

@@ -97,7 +97,7 @@ def _compare(ranks: list[Continuation]) -> Outcomes:
 
 def _optimizer_at(rank: Continuation, moment: schema.Moment) -> Location | None:
     optimizer = rank.unbroken.optimizers.get(moment.optimizer)
-    return optimizer and rank.unbroken.location(optimizer.site, optimizer.step_site)
+    return rank.unbroken.location(optimizer.site, optimizer.step_site) if optimizer else None
 
 
 def _weights(rank: Continuation) -> Outcomes:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, HashStore, _register_comm_hook
+from torch.distributed.constants import default_pg_timeout
 
 from samerun.inject.frames import user_stack
 from samerun.inject.intercept import Call, Layer, intercept, together
@@ -37,9 +39,9 @@ class _Simulation:
         importlib.import_module("torch.testing._internal.distributed.fake_pg")
         rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if self.real is None:
-            store = dist.FileStore(str(self.folder / "sampled-ranks"), len(self.ranks))
-            self.real = dist.ProcessGroupGloo(store, self.ranks.index(rank), len(self.ranks))
-        return call("fake", store=dist.HashStore(), rank=rank, world_size=world)
+            store = FileStore(str(self.folder / "sampled-ranks"), len(self.ranks))
+            self.real = dist.ProcessGroupGloo(store, self.ranks.index(rank), len(self.ranks), default_pg_timeout)
+        return call("fake", store=HashStore(), rank=rank, world_size=world)
 
     def form_subgroup(self, call: Call, /, ranks: Any = None, *args: Any, **kwargs: Any) -> Any:
         return call(ranks, backend="fake")
@@ -69,9 +71,10 @@ class _Simulation:
 
     def broadcast(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(dist.broadcast).bind(*args, **kwargs).arguments
-        group, source = given.get("group"), given.get("src")
+        group: Any = given.get("group") or dist.group.WORLD
+        source = given.get("src")
         if source is None:
-            source = dist.get_global_rank(group or dist.group.WORLD, given["group_src"])
+            source = dist.get_global_rank(group, given["group_src"])
         if source in self.ranks and self.joins_all(group):
             self._on_the_host(given["tensor"], lambda copy: self.real.broadcast(copy, self.ranks.index(source)))
         elif source != dist.get_rank():
@@ -94,7 +97,7 @@ class _Simulation:
     def wrap(self, call: Call, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
         call(ddp, *args, **kwargs)
         # Without a hook, DDP crashes on the fake group's empty result.
-        dist._register_comm_hook(ddp.reducer, ddp.process_group, self._average)
+        _register_comm_hook(ddp.reducer, ddp.process_group, self._average)
 
     def _average(self, group: Any, bucket: Any) -> Any:
         gradients = bucket.buffer()
