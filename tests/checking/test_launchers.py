@@ -97,3 +97,11 @@ def test_a_hydra_project_with_its_batch_size_in_yaml(warm_launcher, tmp_path, mo
     assert result.checks[0].status == "passed"
     assert [path for path in sorted(tmp_path.rglob("*.*")) if path.suffix != ".pyc"] == before
     assert sys.executable in result.candidate.command
+
+
+def test_inside_a_slurm_allocation_each_rank_gets_its_own_task_number(check_script, monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "64"}.items():
+        monkeypatch.setenv(name, value)
+    group = "tasks, task = int(os.environ['SLURM_NTASKS']), int(os.environ['SLURM_PROCID'])\n"
+    result = check_script(program(group=group + "dist.init_process_group('gloo', rank=task, world_size=tasks)"))
+    assert (result.verdict, result.candidate.processes) == ("same", 2)

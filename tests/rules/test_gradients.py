@@ -89,3 +89,13 @@ def test_clipping_by_hand_is_found_by_the_replay(prove):
     clip = "norm = torch.cat([p.grad.flatten() for p in net.parameters()]).norm()\n"
     clip += "for p in net.parameters():\n    p.grad /= norm"
     assert alarms(prove(wrap=BROADCAST_BY_HAND, step=lines(clip, AVERAGE_BY_HAND, STEP))) == ["clip-before-sync"]
+
+
+def test_a_mean_of_means_that_both_sides_make_is_still_reported(prove):
+    backward = """
+    optimizer.zero_grad()
+    for xs, ys in zip(x.chunk(2 // world), y.chunk(2 // world)):
+        (F.cross_entropy(model(xs), ys, weight=torch.tensor([1.0, 3.0, 9.0])) / (2 // world)).backward()
+    """
+    finding = assert_names(prove(loss="", backward=backward), "loss-weighting", "cross_entropy")
+    assert "same fault" in finding.evidence["reference"]

@@ -48,10 +48,14 @@ def rank_environments(
         "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
-    return [
-        {**defaults, **base, **group, **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))}
-        for rank in ranks or range(processes)
-    ]
+    own = ["RANK", "LOCAL_RANK", "ROLE_RANK"]
+    if "SLURM_JOB_ID" in base:
+        # Many scripts take their rank from SLURM where it is set, and these would describe the allocation.
+        group |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE"), str(processes))
+        group |= {"SLURM_NNODES": "1", "SLURM_JOB_NUM_NODES": "1", "SLURM_NODEID": "0"}
+        group |= dict.fromkeys(("SLURM_NODELIST", "SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST"), _LOOPBACK)
+        own += ["SLURM_PROCID", "SLURM_LOCALID"]
+    return [{**defaults, **base, **group, **dict.fromkeys(own, str(rank))} for rank in ranks or range(processes)]
 
 
 def has_gpu(env: Mapping[str, str] = os.environ) -> bool:

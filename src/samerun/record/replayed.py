@@ -89,6 +89,8 @@ class Replay:
     # For each rank, the factor by which its gradient changed between backward and the reduction.
     rescaled: list[float] | None = None
     loss_at: Location | None = None
+    # The steps only differ when the micro-batches hold other samples than the reference's.
+    on_both_sides: bool = False
     # Further evidence, by the code that it is for.
     extra: dict[str, Any] = field(default_factory=dict)
 

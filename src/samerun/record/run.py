@@ -1,5 +1,6 @@
 """The streams of one run, and a reference beside a candidate."""
 
+import collections
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +14,11 @@ from samerun.record.stream import Stream
 class Run:
     def __init__(self, streams: list[Stream], folder: Path) -> None:
         self.folder = folder
-        self.restarts = max((stream.process.restart for stream in streams), default=0)
         self.all_streams = streams
         # After an elastic restart, the attempt that got furthest speaks for the run.
-        furthest = max(streams, key=lambda stream: len(stream.steps), default=None)
-        attempt = [s for s in streams if furthest is not None and s.process.restart == furthest.process.restart]
+        attempt = max(
+            _attempts(streams), key=lambda own: (sum(len(s.steps) for s in own), own[0].process.started), default=[]
+        )
         # A launcher's own process may have built a model, but it joins no group and takes no step.
         working = [stream for stream in attempt if stream.group or stream.steps or stream.status.backwards]
         grouped = [stream for stream in working if stream.world > 1]
@@ -99,6 +100,18 @@ class Run:
     def describe(self) -> str:
         count = max(self.world, len(self.streams))
         return f"{count} process{'es' * (count != 1)}"
+
+
+def _attempts(streams: list[Stream]) -> list[list[Stream]]:
+    """Nodes count restarts each for itself, so attempts are paired from the last one back."""
+    if not any(stream.process.restart for stream in streams):
+        return [streams] * bool(streams)
+    attempts: dict[int, list[Stream]] = collections.defaultdict(list)
+    later: collections.Counter[int] = collections.Counter()
+    for stream in sorted((s for s in streams if s.group or s.steps), key=lambda s: -s.process.started):
+        attempts[later[stream.rank]].append(stream)
+        later[stream.rank] += 1
+    return list(attempts.values())
 
 
 def _role(stream: Stream) -> tuple[int | None, ...]:

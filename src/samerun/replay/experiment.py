@@ -88,7 +88,7 @@ class Experiment:
         first = self.trial("the reference's first steps on both sides")
         self._require_sharp(first.steps)
         if not first.differing:
-            return self._result("equal", first)
+            return self._weighting_on_both_sides() or self._result("equal", first)
         self._require_grounds(first)
         found = self._result("parted", first)
         assert found.first_difference is not None
@@ -105,6 +105,27 @@ class Experiment:
         if may_be_noise and not self.trial("ruling out the noise", noise_mode="flat").differing:
             raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
         return found
+
+    def _weighting_on_both_sides(self) -> Replay | None:
+        """Sides that cut a step into as many parts make the same mean of means, until the parts hold other samples."""
+        plan = self.plan
+        if plan.redealt is None or not plan.reference_is_split or plan.repetition != 1:
+            return None
+        self.plan = dataclasses.replace(plan, candidate=plan.redealt, redealt=plan.candidate, already_aligned=False)
+        try:
+            self.last.instructions.deal_rows = True
+            differing = [step for step in self.again("candidate", {}, "other micro-batches") if step.differs]
+            if not differing:
+                return None
+            traced = self.trial("tracing the difference", traced_step=differing[0].index)
+            self._require_grounds(traced)
+            found = dataclasses.replace(self._result("parted", traced), on_both_sides=True)
+            self._diagnose(found, traced)
+            return found if found.loss_factors and found.moved_by_redealing else None
+        except Unproven:
+            return None
+        finally:
+            self.plan = plan
 
     def trial(self, doing: str, **changes: Any) -> Trial:
         if self._store is not None:

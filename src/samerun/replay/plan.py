@@ -33,6 +33,7 @@ class Plan:
     repetition: float
     axis: int
     already_aligned: bool
+    reference_is_split: bool
 
 
 def make_plan(reference: Run, candidate: Run, steps_each: int) -> Plan:
@@ -70,10 +71,17 @@ def make_plan(reference: Run, candidate: Run, steps_each: int) -> Plan:
         for side_layouts, layout in zip(layouts, dealt, strict=True):
             side_layouts.append(layout)
     theirs, own, redealt = (_deals(run, layout) for run, layout in zip((*sides, candidate), layouts, strict=True))
-    is_split = candidate.width > 1 or any(step.micro_batches > 1 for step in candidate.first.steps[:steps])
-    repetition = max(ratios, key=lambda ratio: abs(math.log(ratio)))
+    is_split = [run.width > 1 or any(step.micro_batches > 1 for step in run.first.steps[:steps]) for run in sides]
     return Plan(
-        steps, theirs, own, redealt if is_split else None, _noise(Runs(candidate, reference)), repetition, axis, aligned
+        steps=steps,
+        reference=theirs,
+        candidate=own,
+        redealt=redealt if is_split[1] else None,
+        noise=_noise(Runs(candidate, reference)),
+        repetition=max(ratios, key=lambda ratio: abs(math.log(ratio))),
+        axis=axis,
+        already_aligned=aligned,
+        reference_is_split=is_split[0],
     )
 
 

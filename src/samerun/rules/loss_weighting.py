@@ -35,6 +35,7 @@ def check(runs: Runs) -> Outcomes:
             "candidate": measured(step),
             "weights": f"one micro-batch's samples weigh {max(factors) / min(factors):.3g} times as much as another's, "
             "relative to the reference",
+            **({"reference": "has the same fault, across its micro-batches"} if replay.on_both_sides else {}),
             "layers": layers(step.gradients),
         },
         fix=advice(
