@@ -25,6 +25,7 @@ _VARIABLES = (
     *("PYTORCH_ENABLE_MPS_FALLBACK", "PYTORCH_MPS_FAST_MATH"),
 )
 _ADDED_BY_XLA = "--xla_cpu_enable_fast_math=false"
+_START_XLA = 'torch.zeros(1, device="xla")  # Autograd counts the devices once, at the first backward pass.'
 # As in the replay, products are computed in full.
 _SET_UP = {
     "cuda": "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False",
@@ -66,6 +67,7 @@ def standalone(call: Call, wrong: Wrong, device: torch.device) -> Script:
         *(f"# {' '.join(comment.splitlines())}" for comment in comments),
         *(f"import {package}" for package in packages),
         *filter(None, [set_up]),
+        *([_START_XLA] * (device.type == "xla" and wrong.key[1] is not None)),
         "\n",
         "def run(device, dtype):",
         *(f"    {line}" for line in _body(call, wrong)),
