@@ -11,7 +11,7 @@ from samerun.remedies import notes
 
 @pytest.fixture
 def train(warm_launcher, tmp_path, monkeypatch):
-    """Runs a script to its end under the job that `run --fix` gives it. Returns each rank's last line, and the notes."""
+    """Runs a script to its end under the job of `run --fix`. Returns what each rank reports, and the notes."""
     monkeypatch.chdir(tmp_path)
     numbers = itertools.count()
 

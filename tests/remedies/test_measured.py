@@ -116,7 +116,11 @@ def test_like_a_record(train, tmp_path):
     for rank in train(SCRIPT, *faults, **options)[0]:
         assert rank["rates"] == pytest.approx(alone["rates"])
         assert apart(alone, rank) < 1e-5
-    assert "not measured and not changed" in train(SCRIPT, "dropout", "sum", **options)[1]
+    del options["measured"]["schedule"][0]["points"][8:]
+    (longer, _), said = train(SCRIPT, "dropout", "sum", **options)
+    assert "not measured and not changed" in said
+    assert "longer than the recorded one" in said
+    assert longer["rates"][-1] < longer["rates"][7] / 10
 
 
 def test_each_cause_can_be_undone_alone(check_script, train, tmp_path):

@@ -95,7 +95,7 @@ def _next_index(call: Call, iterator: Any, /) -> Any:
     index = call(iterator)
     if not isinstance(index, list | numbers.Integral):
         return index
-    listed = index if isinstance(index, list) else [index]
+    listed: list[Any] = index if isinstance(index, list) else [index]
     if current.by_index:
         ids = loading.behind_subsets(current.loader.dataset, listed)
     else:

@@ -110,7 +110,7 @@ class _Scaling:
             for tag, parameter in _parameters().items():
                 if tag in self.unhooked and parameter.requires_grad:
                     self.unhooked.remove(tag)
-                    parameter.register_hook(lambda gradient: gradient * self.factor)  # type: ignore[no-untyped-call]
+                    parameter.register_hook(lambda gradient: gradient * self.factor)
         return call(tensors, *args, **kwargs)
 
     def before_step(self, optimizer: Optimizer) -> None:

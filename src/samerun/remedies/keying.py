@@ -72,10 +72,11 @@ def keyed_dropout(draw: Draw, key: int, samples: Sequence[int], hint: int | None
     if draw.name == "scaled_dot_product_attention" and len(given) % len(samples) == 0:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
         arguments = {**dict(zip(names, draw.args, strict=False)), **draw.kwargs}
-        return keyed.attention(*(arguments.pop(name) for name in names[:3]), key, ids, **arguments)
+        query, key_, value = (arguments.pop(name) for name in names[:3])
+        return keyed.attention(query, key_, value, key, ids, **arguments)
     if draw.name in ("dropout1d", "dropout2d", "dropout3d") and axis == 0 and given.dim() > 2:
         channels = given.new_ones(*given.shape[:2], *[1] * (given.dim() - 2))
-        return given * keyed.dropout(channels, rate, key, ids)
+        return torch.mul(given, keyed.dropout(channels, rate, key, ids))
     raise CannotKey
 
 
@@ -131,7 +132,7 @@ def _values(source: Source, draw: Draw, result: Tensor) -> Tensor:
         return source(keyed.normal, shape)
     if name in ("normal", "normal_"):
         first = int(name == "normal_")
-        return source(keyed.normal, shape) * given(first + 1, "std", 1.0) + given(first, "mean", 0.0)
+        return torch.add(source(keyed.normal, shape) * given(first + 1, "std", 1.0), given(first, "mean", 0.0))
     if name in ("randint", "randint_like", "random_"):
         return source(keyed.integers, shape, *_bounds(draw))
     if name == "multinomial":

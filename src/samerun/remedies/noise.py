@@ -60,15 +60,12 @@ def _first_time(draw: Draw, held: InHand, proceed: Callable[[], Any]) -> Any:
     if draw.kind != "dropout":
         line = line_of(draw)
         per_sample, axis = _measured.get(line, (None, None))
-        if per_sample is False or (per_sample is None and not _may_be_per_sample(draw, held)):
-            return proceed()
-        if per_sample and _chooses_rows(draw, held):
-            return proceed()
-        if per_sample is None and not _has_a_row_each(_shape_of(draw), held):
+        if per_sample is None:
+            per_sample = _may_be_per_sample(draw, held) and _has_a_row_each(_shape_of(draw), held)
+        if not per_sample or _chooses_rows(draw, held):
             return proceed()
         _keyed_lines[line] = axis
-    ids = held.ids or _before_any_batch(draw)
-    key, ids, earlier = _keys().next(progress.step(), held.token, line, ids)
+    key, ids, earlier = _keys().next(progress.step(), held.token, line, held.ids or _before_any_batch(draw))
     if not held.by_index:
         notes.could_not(
             _CODE,
@@ -152,9 +149,9 @@ def _chooses_rows(draw: Draw, held: InHand) -> bool:
 
 
 def _may_be_per_sample(draw: Draw, held: InHand) -> bool:
-    """Not noise for weights or gradients, which replicas must share, and not the choice of a batch."""
+    """Not noise for weights or gradients, which replicas must share."""
     given = draw.args[0] if draw.args else None
-    if not held.ids or isinstance(given, nn.Parameter) or _chooses_rows(draw, held):
+    if not held.ids or isinstance(given, nn.Parameter):
         return False
     return torch.is_grad_enabled() or held.batch is not None
 

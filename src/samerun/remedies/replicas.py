@@ -8,6 +8,7 @@ import weakref
 import zlib
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -72,7 +73,7 @@ def digest(tensor: Tensor) -> int:
 
 def _store() -> Any:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"samerun/{attempt}", dist.distributed_c10d._get_default_store())
+    return torch._C._distributed_c10d.PrefixStore(f"samerun/{attempt}", dist.distributed_c10d._get_default_store())
 
 
 def _appear(keys: list[str]) -> bool:

@@ -17,6 +17,8 @@ from samerun.loop.signals import PerReplica, position
 from samerun.remedies import notes, progress, replicas
 
 _CODE = "the schedule"
+# Padded shards make a run a little longer than its record.
+_SPARE = 1.02
 
 
 @dataclass
@@ -57,8 +59,12 @@ class _Schedule:
         if course.before_resume is None:
             course.before_resume = progress.steps_of(optimizer) * batch
             _tell(course, batch)
+        middle = course.before_resume + samples - batch / 2
+        if middle > _SPARE * course.points[-1][0] + max(batch, course.batch):
+            notes.could_not(_CODE, "this run is longer than the recorded one, and goes on at the script's own rates")
+            return
         self._own.append((optimizer, [float(group["lr"]) for group in optimizer.param_groups]))
-        _set(optimizer, course.rates_at(course.before_resume + samples - batch / 2))
+        _set(optimizer, course.rates_at(middle))
 
     def take_out(self) -> None:
         while self._own:
