@@ -10,7 +10,7 @@ import itertools
 from samerun.evidence.epochs import Epoch, paired_loaders
 from samerun.evidence.overlap import fresh_prefix
 from samerun.findings import Finding
-from samerun.record.run import Runs
+from samerun.record.run import Run, Runs
 from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, advice, side
 
 ORDER = 22
@@ -29,6 +29,8 @@ def check(runs: Runs) -> Outcomes:
             continue
         own, theirs = epochs[0], references[0]
         counts = _coverage(own, theirs), _coverage(theirs, None)
+        if counts[1] is None and counts[0] is not None and _has_at_most(runs.reference, theirs, counts[0]):
+            continue
         if counts[0] is None or counts[1] is None:
             if not (runs.candidate.finished and runs.reference.finished):
                 yield Unchecked("no epoch ended in the part that was observed, and the loader has no length")
@@ -65,6 +67,12 @@ def _coverage(epoch: Epoch, reference: Epoch | None) -> int | None:
         # Padding makes one sample look like many.
         return None
     return len(set(itertools.chain.from_iterable(itertools.chain(*keys))))
+
+
+def _has_at_most(run: Run, epoch: Epoch, samples: int) -> bool:
+    """Skimmed steps' samples are not told apart, but they are counted."""
+    total = sum(stream.status.samples for stream in run.replicas)
+    return epoch.first.source is None and run.skimmed_to_end and total <= samples
 
 
 def _allowance(own: Epoch, theirs: Epoch) -> float:
