@@ -1,6 +1,6 @@
 """A study as text, Markdown and JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from rich.cells import cell_len
@@ -21,8 +21,13 @@ _STYLES = {"different": "bold red", "undecided": "bold yellow", "equivalent": "b
 
 
 def to_terminal(study: Study, stream: TextIO) -> str:
+    return for_stream(lambda width: _lines(study, width), stream)
+
+
+def for_stream(lines: Callable[[int], Iterator[Text]], stream: TextIO) -> str:
+    """The lines at the terminal's width, in colour where `stream` wants it."""
     console = Console(file=stream)
-    report = Text("\n").join(_lines(study, readable_width(console.width)))
+    report = Text("\n").join(lines(readable_width(console.width)))
     if console.no_color:
         return report.plain + "\n"
     with console.capture() as styled:

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from rich.console import Console
 from rich.text import Text
 
 from samerun.report import why_wording as wording
 from samerun.report.json import _finding, dump
 from samerun.report.markdown import _code, _inline, _items, _sentence
-from samerun.report.study import _STYLES, _run, document
+from samerun.report.study import _STYLES, _run, document, for_stream
 from samerun.report.terminal import labelled
-from samerun.report.text import readable_width
 from samerun.trials.curves import Curves
 from samerun.trials.judge import SIDES
 from samerun.why.causes import Cause
@@ -21,13 +19,7 @@ from samerun.why.shares import Part
 
 
 def to_terminal(explanation: Explanation, stream: TextIO) -> str:
-    console = Console(file=stream)
-    report = Text("\n").join(_lines(explanation, readable_width(console.width)))
-    if console.no_color:
-        return report.plain + "\n"
-    with console.capture() as styled:
-        console.print(report, soft_wrap=True)
-    return styled.get()
+    return for_stream(lambda width: _lines(explanation, width), stream)
 
 
 def to_markdown(explanation: Explanation) -> str:
