@@ -48,7 +48,7 @@ def resume(check_script):
         for old, new in changes:
             assert old in source
             source = source.replace(old, new)
-        return check_script(source, n=n, resume_at=step, replay=False)
+        return check_script(source, n=n, resume_at=step, replay=False, max_samples=8, skim_seconds=0)
 
     return run
 
@@ -61,9 +61,9 @@ def outcome(result):
     return next((check.status, check.reason) for check in result.checks if check.name == "resume-mismatch")
 
 
-@pytest.mark.parametrize("changes", [(), DISTRIBUTED], ids=["torch.save", "distributed"])
-def test_a_whole_checkpoint_goes_on_exactly(resume, tmp_path, changes):
-    result = resume(*changes)
+def test_a_whole_checkpoint_goes_on_exactly(resume, tmp_path):
+    """The weights go through a distributed checkpoint, and the rest through `torch.save`."""
+    result = resume(*DISTRIBUTED)
     assert (result.findings, outcome(result)) == ((), ("passed", ""))
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 

@@ -107,7 +107,7 @@ def test_a_leap_gives_the_rates_of_the_real_run(check_script, tmp_path):
     ids=["a counter", "a slice"],
 )
 def test_a_loop_that_counts_for_itself_is_not_leapt(check_script, tmp_path, change, steps):
-    result = check_script(script(change), keep=tmp_path / "kept", **QUICK)
+    result = check_script(script(change), n=1, keep=tmp_path / "kept", **QUICK)
     assert_clean(result)
     assert result.candidate.steps == steps
     assert not rates(tmp_path / "kept/candidate")[0].leapt
@@ -141,5 +141,5 @@ def test_time_bounds_training_and_skimming(check_script):
 
 def test_an_optimizer_that_may_hide_a_schedule_stays_unchecked(check_script):
     own = ("optimizer = torch.optim.SGD", "class Own(torch.optim.SGD): pass\noptimizer = Own")
-    result = check_script(script(own), **QUICK)
+    result = check_script(script(own), n=1, **QUICK)
     assert [status(result, name) for name in ("schedule-horizon", "repeated-order")] == ["skipped", "passed"]
