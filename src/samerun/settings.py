@@ -26,7 +26,7 @@ class Settings:
     accept: tuple[str, ...] = ()
     max_samples: int = 20_000
     train_seconds: float = 60
-    skim_seconds: float = 240
+    skim_seconds: float = 420
     max_processes: int | None = None
     timeout: float = 300
     replay: bool = True
