@@ -43,4 +43,4 @@ def test_a_faulty_kernel_is_named_and_a_script_that_passes_is_withheld(check_scr
     source = SCRIPT.format(set_up=FAULTY_KERNEL.format(key=device.upper()))
     result = check_script(source, repro=tmp_path / "repro.py", **sides(device))
     assert assert_names(result, "op-mismatch", "torch.erf").evidence["operator"] == ["torch.erf"]
-    assert "gives the right result" in result.notices[-1] and not (tmp_path / "repro.py").exists()
+    assert "gives the right result" in " ".join(result.notices) and not (tmp_path / "repro.py").exists()

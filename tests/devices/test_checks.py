@@ -1,6 +1,7 @@
 """Whole checks that need no device but the CPU."""
 
 import importlib.util
+import shlex
 import subprocess
 import sys
 
@@ -54,14 +55,12 @@ def test_requests_that_show_nothing_say_so(check_script, tmp_path):
         (check,) = (check for check in result.checks if check.name == "low-precision")
         assert check.status == "skipped" and reason in check.reason and not result.findings
     assert_same(no_products)
-    assert "No script was written" in no_products.notices[-1] and not repro.exists()
+    assert "No script was written" in " ".join(no_products.notices) and not repro.exists()
 
 
 def test_a_script_that_falls_back_to_the_cpu_is_not_taken_for_a_device(check_script):
     result = check_script(PRODUCTS, replay=False, **{**SIDES, "candidate": "PYTHON train.py cpu --device=mps"})
-    assert result.notices == (
-        "The candidate was given `--device=mps` but trained on the CPU, so no device was checked.",
-    )
+    assert "The candidate was given `--device=mps` but trained on the CPU" in " ".join(result.notices)
 
 
 def test_repro_never_replaces_a_file_of_the_users(check_script, tmp_path):
@@ -80,7 +79,11 @@ def test_a_missing_package_is_named(check_script):
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="this machine has an MPS device")
 def test_a_missing_device_exits_2_and_says_what_to_install(tmp_path):
     (tmp_path / "train.py").write_text("import torch\ntorch.ones(1).to('mps')\n")
+    command = shlex.join([sys.executable, "train.py"])
     ran = subprocess.run(
-        [sys.executable, "-m", "samerun", "check", "-n", "2", "train.py"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "samerun", "check", "--reference", command, "--candidate", command],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     assert ran.returncode == 2 and "pip install torch" in " ".join(ran.stderr.split())

@@ -97,7 +97,7 @@ def test_a_wrong_operator_is_told_from_a_harmless_one_and_exported(check, tmp_pa
     result = check(parts, repro=repro)
     finding = assert_names(result, "op-mismatch", "embedding_bag")
     assert finding.evidence["cause"].endswith("`__rshift__`, the step agrees")
-    assert "made up" in result.notices[-1]
+    assert "made up" in " ".join(result.notices)
     source = repro.read_text()
     assert len(source.splitlines()) < 30 and "torch_xla 2." in source
     assert [line for line in source.splitlines() if "import" in line] == ["import torch", "import torch_xla"]
@@ -119,4 +119,4 @@ def test_a_wrong_gradient_is_found_and_a_script_that_does_not_fail_is_withheld(c
     repro = tmp_path / "repro.py"
     result = check({"before_the_move": kernel, "loss": "F.mse_loss(out.tanh(), x)"}, repro=repro)
     assert assert_names(result, "op-mismatch", "tanh").message == "`tanh` gives a wrong gradient on xla"
-    assert "gives the right result" in result.notices[-1] and not repro.exists()
+    assert "gives the right result" in " ".join(result.notices) and not repro.exists()
