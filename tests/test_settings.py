@@ -10,6 +10,9 @@ from samerun.settings import Settings, load_settings
 
 EVERYTHING = """\
 max-samples = 0
+train-seconds = 5
+skim-seconds = 0
+max-processes = 4
 timeout = 2.5
 replay = false
 replay_steps = 5
