@@ -53,7 +53,7 @@ class Task(L.LightningModule):
         self.net = Net({dropout})
     def training_step(self, batch, _):
         loss = self.net(**batch)["loss"]
-        self.log("loss", loss)
+        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         return loss
     def validation_step(self, batch, _):
         self.log("held_out", self.net(**batch)["loss"], sync_dist={sync})

@@ -22,7 +22,9 @@ def script(tmp_path):
     return write
 
 
-@pytest.mark.parametrize(("framework", "samples"), [("plain", 96), ("accelerate", 96), ("trainer", 144), ("lightning", 96)])
+@pytest.mark.parametrize(
+    ("framework", "samples"), [("plain", 96), ("accelerate", 96), ("trainer", 144), ("lightning", 96)]
+)
 def test_an_observed_run_is_bit_identical(run_script, tmp_path, framework, samples):
     plain, observed = (run_script(FRAMEWORKS, framework, record=record) for record in (None, tmp_path / "record"))
     assert re.search("digest .*", plain)[0] == re.search("digest .*", observed)[0]
@@ -51,7 +53,9 @@ def test_report_finds_faults_in_one_record_and_says_what_it_lacks(run_script, sc
     run_script(script(loss="loss = F.cross_entropy(net(x), y)"), n=2, record=tmp_path / "record")
     result = checking.report([tmp_path / "record"], Settings())
     assert [finding.code for finding in result.findings] == ["unsynced-gradients"]
-    assert {check.name: check.reason for check in result.checks}["warmup-share"] == "it needs a reference to compare with"
+    assert {check.name: check.reason for check in result.checks}[
+        "warmup-share"
+    ] == "it needs a reference to compare with"
 
     max((tmp_path / "record").iterdir(), key=lambda path: read_run(path.parent).streams[1].path == path).unlink()
     assert "no file for rank 1 of 2" in checking.report([tmp_path / "record"], Settings()).checks[-1].reason
@@ -68,7 +72,9 @@ def test_a_record_that_was_cut_off_opens_and_says_so(run_script, script, tmp_pat
 
 def test_a_full_disk_turns_the_probe_off_and_training_goes_on(run_script, script, tmp_path):
     limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))"
-    output = run_script(script(seed=limit, end="import time; time.sleep(0.6); print('epoch', epoch)"), record=tmp_path / "r")
+    output = run_script(
+        script(seed=limit, end="import time; time.sleep(0.6); print('epoch', epoch)"), record=tmp_path / "r"
+    )
     assert "recording stopped" in output
     assert "epoch 1" in output
     assert read_run(tmp_path / "r").first.end is None

@@ -6,12 +6,8 @@ from typing import Any
 
 from samerun.inject.intercept import Call, Layer, intercept
 
-asked_to_compile = False
-
 
 def _compile(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    global asked_to_compile
-    asked_to_compile = True
     # Unlike turning the compiler off, this keeps its wrapper, and so the names in checkpoints.
     if set_stance := getattr(sys.modules["torch"].compiler, "set_stance", None):
         set_stance("force_eager")

@@ -109,6 +109,11 @@ class Feed:
         for other in self.passes:
             self._retire(other, ("evaluated", "trained") if other is source else ("evaluated",))
 
+    def end(self) -> None:
+        """Lightning knows a loader's length, so it never asks for the batch after an evaluation's last."""
+        for source in self.passes:
+            self._retire(source, ("evaluated",))
+
     def deliver(self, batch: Batch, data: Any) -> None:
         source = batch.source
         assert source is not None

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from samerun.inject.frames import Frame, is_users
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import steps
+from samerun.loop.batches import feed
 from samerun.loop.signals import thread
 from samerun.probe import evaluation
 from samerun.probe.recorder import guarded, options, recorder
@@ -31,6 +32,7 @@ def _end(how: Literal["finished", "stopped", "crashed"], error: BaseException | 
     record = recorder()
     if record.status.ended or torch.utils.data.get_worker_info() or not (record.is_open or error):
         return
+    feed().end()
     evaluation.close_window()
     write_last_steps()
     record.read_deferred()

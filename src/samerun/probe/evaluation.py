@@ -2,8 +2,11 @@
 
 import collections
 import contextlib
+import sys
+import traceback
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -136,7 +139,7 @@ def _whole_numbers(value: Any, depth: int = 0) -> list[int]:
 @guarded
 def _combining(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     window = recorder().state(_Window)
-    if window.step is None or name not in _COMBINING:
+    if window.step is None or name not in _COMBINING or _is_lightnings_own():
         return
     _stop_watching()
     given = _argument(args, kwargs, *_COMBINING[name])
@@ -145,6 +148,14 @@ def _combining(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
     with contextlib.suppress(TypeError):
         event.rows = len(given)
     window.events.append(event)
+
+
+def _is_lightnings_own() -> bool:
+    """Lightning also reduces its loaders' lengths, and the training's metrics just after a validation."""
+    callers = {(Path(f.f_code.co_filename).name, f.f_code.co_name) for f, _ in traceback.walk_stack(sys._getframe())}
+    files = {file for file, _ in callers}
+    logs_training = {"fit_loop.py", "result.py"} <= files and "evaluation_loop.py" not in files
+    return logs_training or ("data.py", "has_len_all_ranks") in callers
 
 
 def _is_scalar(value: Any) -> bool:

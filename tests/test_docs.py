@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from samerun.rules import explanations
+from samerun.rules.__main__ import reference
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_rule_reference_is_up_to_date():
+    assert (ROOT / "docs/rules.md").read_text() == reference(), "run `make docs`"
+
+
+@pytest.mark.parametrize("code", explanations())
+def test_each_rule_explains_itself_and_its_look_alikes(code):
+    assert "Why it matters:" in explanations()[code]
+    assert "Not reported:" in explanations()[code]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), flags=re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
