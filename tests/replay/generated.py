@@ -45,6 +45,8 @@ def generate(seed, faulty):
     reference_parts, fault = choose([1, 2, 4]), choose(list(FAULTS)) if faulty else None
     by_hand = by_hand or fault == "early clip"
     if fault == "batch norm":
+        # Where both sides normalise over equally many samples, batch norm is no fault.
+        reference_parts = 1 if reference_parts == processes * parts else reference_parts
         layers = layers.replace("), ", "), nn.BatchNorm1d(net_width), ", 1).replace("net_width", layers[13:15])
     net = f"net = nn.Sequential({layers})"
     if fault == "layer":

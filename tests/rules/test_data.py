@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 from programs import PARTS, lines
 from verdicts import assert_clean, assert_names
@@ -162,3 +164,10 @@ def test_padding_that_is_counted_is_a_warning(observe):
 def test_whole_and_reduced_evaluations_are_correct(observe):
     whole = EVALUATE.format(sampler="None", reduce="")
     assert_clean(observe(end=lines(EVALUATE.format(sampler=BY_STRIDE, reduce="dist.all_reduce(totals)"), whole)))
+
+
+def test_a_sharded_evaluation_that_outgrows_the_record_is_not_passed(observe):
+    end = EVALUATE.format(sampler=BY_STRIDE, reduce="").replace("held, 8", "held, 2000")
+    end = end.replace("held_x, held_y", "held_x.repeat(1100, 1), held_y.repeat(1100)")
+    result = observe(end="if epoch:\n" + textwrap.indent(end, "    "))
+    assert [check.name for check in result.checks if check.blocks_proof] == ["partial-evaluation"]

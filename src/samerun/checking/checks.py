@@ -14,7 +14,6 @@ from samerun.checking.observing import Observed, observe
 from samerun.checking.patching import with_patch
 from samerun.checking.restarting import restart
 from samerun.checking.results import conclude
-from samerun.checking.workspace import Progress, Setup, Workspace
 from samerun.errors import SamerunError
 from samerun.evidence import xla_replicas
 from samerun.findings import Result
@@ -26,6 +25,7 @@ from samerun.record.replayed import Replay
 from samerun.record.run import Runs
 from samerun.replay.experiment import replay
 from samerun.settings import Settings
+from samerun.staging.workspace import Progress, Setup, Workspace
 
 
 def check(

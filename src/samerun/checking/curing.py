@@ -14,13 +14,13 @@ import msgspec
 
 from samerun import remedies, rules
 from samerun.checking.measuring import Options, options_like, remedy_options
-from samerun.checking.workspace import Setup, Workspace
 from samerun.errors import SamerunError
 from samerun.findings import Result
 from samerun.launch import Command, run_attached
 from samerun.record.reader import read_run
 from samerun.record.run import Run, Runs
 from samerun.remedies import notes
+from samerun.staging.workspace import Setup, Workspace
 
 __all__ = ["JOB", "check_cured", "cured", "remedy_options", "run_fixed"]
 

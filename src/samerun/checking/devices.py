@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from samerun.checking import precision
 from samerun.checking.observing import Observed
-from samerun.checking.workspace import Setup, Workspace
 from samerun.operators.repro import export
 from samerun.operators.search import search
 from samerun.record.replayed import Replay
 from samerun.record.run import Runs
 from samerun.replay.experiment import Experiment
 from samerun.settings import Settings
+from samerun.staging.workspace import Setup, Workspace
 
 _DEVICE_WORD = re.compile(r"(?:--(?:use[-_])?|.*=)?(?:accel|cuda|gpu|mps|tpu|xla|xpu)(?::\d+)?", re.IGNORECASE)
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from samerun.checking.watching import Watch, wait_for
-from samerun.checking.workspace import Setup, Workspace
 from samerun.launch.command import python_target
 from samerun.record.reader import read_run, record_files
 from samerun.record.run import Run
 from samerun.settings import Settings
+from samerun.staging.watching import Watch, wait_for
+from samerun.staging.workspace import Setup, Workspace
 
 
 @dataclasses.dataclass

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from samerun.accepting import apply_accepted
-from samerun.checking.workspace import Setup, Workspace
 from samerun.errors import SamerunError
 from samerun.findings import Finding, Result
 from samerun.launch.command import python_target
@@ -14,6 +13,7 @@ from samerun.patches.diff import unified
 from samerun.patches.editors import proposals
 from samerun.patches.source import NoEdit
 from samerun.patches.syntax import Project, Proposal
+from samerun.staging.workspace import Setup, Workspace
 
 Compare = Callable[[Workspace, Setup, Setup], Result]
 

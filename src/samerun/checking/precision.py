@@ -11,7 +11,7 @@ from samerun.replay.plan import Unproven
 def measure(arithmetic: str, experiment: Experiment, found: Replay) -> None:
     """Adds the outcome to `found.extra`. The reference is used, so that nothing but the arithmetic changes."""
     file = experiment.workspace.new_folder("precision") / "tally.json"
-    job = {"samerun.precision": {"arithmetic": arithmetic}, "samerun.precision.tally": {"file": str(file)}}
+    job = {"samerun.precision": {"arithmetic": arithmetic}, "samerun.replay.precision_tally": {"file": str(file)}}
     emulated = found.extra["low-precision"] = Emulated(arithmetic)
     try:
         steps = experiment.again("reference", job, f"emulating {arithmetic}")

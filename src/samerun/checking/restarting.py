@@ -6,10 +6,10 @@ from pathlib import Path
 
 from samerun.checking.failures import failure
 from samerun.checking.observing import Observed, read_side
-from samerun.checking.watching import Watch, wait_for
-from samerun.checking.workspace import Setup, Workspace
 from samerun.errors import SamerunError
 from samerun.record.run import Restart
+from samerun.staging.watching import Watch, wait_for
+from samerun.staging.workspace import Setup, Workspace
 
 
 def restart(workspace: Workspace, side: Observed) -> Restart | None:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from samerun import checking
-from samerun.checking.workspace import Progress
 from samerun.errors import SamerunError
 from samerun.findings import Result
 from samerun.launch import Launcher, script_command
 from samerun.settings import Settings
+from samerun.staging.workspace import Progress
 
 SCRIPT = Path(__file__).with_name("train.py")
 _PROCESSES = 2

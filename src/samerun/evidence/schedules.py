@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -4,11 +4,11 @@ import os
 import subprocess
 from pathlib import Path
 
-from samerun.checking.workspace import Setup, Workspace
 from samerun.errors import SamerunError
 from samerun.operators.marks import FAILURE, SIGNATURE
 from samerun.record.devices import Script, WrongOperator
 from samerun.record.replayed import Replay
+from samerun.staging.workspace import Setup, Workspace
 
 _OPENING = f"# {SIGNATURE}".encode()
 

@@ -23,7 +23,7 @@ from samerun.record import schema
 from samerun.record.columns import pack
 
 # What bounds the record of a long run. Later passes keep their first batch, which shows a repeated order.
-_MOST_SAMPLES = {True: 40_000, False: 20_000}
+_MOST_SAMPLES = {True: schema.MOST_TRAINED, False: schema.MOST_EVALUATED}
 _MOST_COARSE = 4096
 _MOST_PASSES = 256
 _MOST_BATCHES_WITH_DRAWS = 512

@@ -9,6 +9,9 @@ from typing import Literal
 
 FORMAT = 1
 NO_SITE = -1
+# How many samples a record describes.
+MOST_TRAINED = 40_000
+MOST_EVALUATED = 20_000
 
 
 @dataclass

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from samerun.checking.workspace import Setup, Workspace
 from samerun.evidence.gradients import constant_scale
 from samerun.record.replayed import Replay, ReplayedStep, relative
 from samerun.record.run import Run, Runs
@@ -16,6 +15,7 @@ from samerun.replay.exchange import Instructions, Report
 from samerun.replay.localisation import localise, location
 from samerun.replay.passes import Order, run_passes
 from samerun.replay.plan import Plan, Unproven, make_plan
+from samerun.staging.workspace import Setup, Workspace
 
 # One unit in the last place of a float32.
 _NUDGE = 2.0**-23

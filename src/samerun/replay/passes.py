@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from samerun.checking.watching import Watch, wait_for
-from samerun.checking.workspace import Setup, Workspace
 from samerun.replay.exchange import Instructions, Report
 from samerun.replay.plan import Unproven
+from samerun.staging.watching import Watch, wait_for
+from samerun.staging.workspace import Setup, Workspace
 
 
 @dataclasses.dataclass

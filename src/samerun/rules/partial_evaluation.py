@@ -21,7 +21,10 @@ def check(runs: Runs) -> Outcomes:
     run = runs.candidate
     if run.width < 2:
         return
-    loaders = [[share for share in shares if _is_whole(share)] for shares in shares_by_loader(run.first, False)]
+    begun = shares_by_loader(run.first, False)
+    loaders = [[share for share in shares if _is_whole(share)] for shares in begun]
+    if any(not whole and _outgrew_the_record(shares[0]) for whole, shares in zip(loaders, begun, strict=True)):
+        yield Unchecked("a sharded evaluation has more samples than a record keeps")
     if not any(loaders) and (loaders or not seen_to_end(runs)) and not run.finished:
         yield Unchecked("no evaluation ended in the part that was observed (see --max-samples)")
     for shares in filter(None, loaders):
@@ -39,6 +42,12 @@ def check(runs: Runs) -> Outcomes:
 
 def _is_whole(share: Share) -> bool:
     return share.source is None or share.complete
+
+
+def _outgrew_the_record(share: Share) -> bool:
+    recorded = sum(batch.size for batch in share.stream.all(schema.Samples) if not batch.training)
+    whole = share.source.own_length if share.source else None
+    return recorded >= schema.MOST_EVALUATED and not (whole and (share.planned or 0) > 0.9 * whole)
 
 
 def _step(share: Share) -> int:

@@ -60,9 +60,7 @@ def run_study(
             text += f", gap so far {judgement.gap:.3g}"
         likely, longest = (runner.seconds_left(setups, seeds - len(pairs)) for seeds in (expected, max_runs))
         if likely is not None and longest is not None:
-            text += (
-                f", {clock(likely)} to {clock(longest)} left" if expected < max_runs else f", {clock(likely)} left"
-            )
+            text += f", {clock(likely)} to {clock(longest)} left" if expected < max_runs else f", {clock(likely)} left"
         progress(text, len(pairs) / expected)
 
     with contextlib.closing(runner.rounds(setups, trial_seeds(max_runs), tick)) as rounds:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samerun import remedies
-from samerun.checking import workspace as checked
 from samerun.checking.checks import examine
 from samerun.checking.curing import JOB, cured
 from samerun.errors import SamerunError
@@ -18,6 +17,7 @@ from samerun.launch.ranks import Port
 from samerun.launch.sampling import sampled
 from samerun.record.run import Runs
 from samerun.settings import Settings
+from samerun.staging import workspace as checked
 from samerun.trials.setups import Setup, trial_seeds
 from samerun.trials.task import filled
 

@@ -1,0 +1,1 @@
+"""Where a side runs: its private folder and sandbox, and the wait for its end."""
