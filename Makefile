@@ -34,7 +34,9 @@ test-xla: $(XLA_VENV)/ready
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	@# On all cores, unlike pip. Some packages ship files that are not meant to compile.
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib
 	touch $@
 
 $(XLA_VENV)/ready: pyproject.toml constraints-xla.txt

@@ -75,3 +75,10 @@ def test_a_seed_for_each_rank_without_a_broadcast_starts_replicas_apart(observe)
 
 def test_different_seeds_followed_by_a_broadcast_are_correct(observe):
     assert_clean(observe(wrap=BROADCAST_BY_HAND, step=lines(AVERAGE_BY_HAND, PARTS["step"])))
+
+
+def test_a_random_buffer_that_ddp_is_told_not_to_broadcast(observe):
+    net = lines(PARTS["net"], "net.register_buffer('features', torch.randn(6))")
+    finding = assert_names(observe(net=net, wrap="model = DDP(net, broadcast_buffers=False)"), "unsynced-init", "net =")
+    assert "`features`" in finding.evidence["candidate"]
+    assert_clean(observe(net=net))

@@ -15,10 +15,8 @@ ORDER = 10
 
 def check(runs: Runs) -> Outcomes:
     stream = runs.candidate.first
-    names = unequal_at_start(runs)
-    if stream.parallel("ddp"):
-        # DDP sends rank 0's buffers before each forward pass, so they may differ between two.
-        names = [name for name in names if not stream.weights[name].buffer or not _is_trained(runs, name)]
+    # A first call without gradients, as of a GAN's generator, has already moved these by the rank's own batch.
+    names = [name for name in unequal_at_start(runs) if not name.endswith(("running_mean", "running_var"))]
     for key, model in stream.models.items():
         if own := [name for name in names if name.startswith(f"{key}/")]:
             location = stream.location(model.site, stream.weights[own[0]].site)
@@ -38,10 +36,5 @@ def check(runs: Runs) -> Outcomes:
                 },
                 related=related(*((load, "loaded here") for load in loads), besides=location),
                 fix="once it is loaded, run `for t in model.state_dict().values(): dist.broadcast(t, src=0)`, "
-                "or wrap it in DDP at that point, which does the same",
+                "or wrap it in DDP at that point, with `broadcast_buffers` left on",
             )
-
-
-def _is_trained(runs: Runs, name: str) -> bool:
-    model = name.partition("/")[0]
-    return any(held.startswith(f"{model}/") for o in runs.candidate.first.optimizers.values() for held in o.holds)
