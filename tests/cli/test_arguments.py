@@ -75,9 +75,9 @@ def test_flags_lie_over_the_settings_file(project):
         "--template a --template b --scratch s --diff --repro r.py --resume-at 4 --keep k"
     )
     paths = {"templates": (project / "a", project / "b"), "scratch": project / "s", "repro": project / "r.py"}
-    assert settings(flags) == Settings(
-        (), 0, 1.5, False, 2, True, True, "tpu", diff=True, resume_at=4, keep=project / "k", **paths
-    )
+    limits = {"max_samples": 0, "timeout": 1.5, "replay_steps": 2, "resume_at": 4}
+    switches = {"replay": False, "require_proof": True, "fix": True, "diff": True}
+    assert settings(flags) == Settings(precision="tpu", keep=project / "k", **limits, **switches, **paths)
     (project / "samerun.toml").write_text("replay = false\nrequire-proof = true\nfix = true")
     assert settings("--replay --no-require-proof") == Settings(fix=True)
 
