@@ -96,6 +96,10 @@ class _Noted:
         self.events: list[schema.Parallel] = []
 
 
+def is_parallel(kind: str) -> bool:
+    return any(event.kind == kind for event in recorder().state(_Noted).events)
+
+
 def install() -> None:
     c10d = "torch.distributed.distributed_c10d"
     for name in _COLLECTIVES.split():

@@ -73,7 +73,8 @@ class _Checkpoints:
         if (self.folder / f"saved-{step}").exists():
             self.latest = step
         self.moments.write(optimizer, detailed=step < self.latest + _COMPARED_STEPS)
-        if self.last_step is None and proposed(self.folder / "checkpoint"):
+        # A slow rank may hear of the checkpoint while it is still in the step before it.
+        if self.last_step is None and step >= int(proposed(self.folder / "checkpoint") or step + 1):
             self.last_step = step + _COMPARED_STEPS
             self._pause()
 

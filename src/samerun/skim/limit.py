@@ -1,7 +1,6 @@
 """Decides at which step the real training ends, and whether skimming can take over from there."""
 
 import collections
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from samerun.inject.intercept import together
 from samerun.loop import models, steps
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_distributed, is_sharded
-from samerun.probe import ending
+from samerun.probe import collectives, ending
 from samerun.probe.recorder import recorder
 from samerun.record import schema
 from samerun.skim import agreement, forwards, leaps, reading, updates
@@ -128,7 +127,7 @@ def _obstacle(joined: bool) -> str | None:
         return "a lazy device cannot be skimmed"
     if "SyncBatchNorm" in kinds or any(is_distributed(tensor) or is_sharded(tensor) for tensor in tensors):
         return "the model's forward pass makes collective calls"
-    if "torch.distributed.pipelining" in sys.modules:
+    if collectives.is_parallel("pipeline"):
         return "a pipeline cannot be skimmed"
     if joined:
         return "ranks under `Join` cannot be skimmed"
