@@ -53,6 +53,17 @@ def test_a_deadlock_that_a_finding_explains_is_a_result(check_script):
     assert result.candidate.ending in ("hung", "crashed")
 
 
+def test_a_group_outlives_its_model_so_that_freeing_the_model_cannot_deadlock(check_script):
+    ending = """
+    import weakref
+    group = weakref.ref(dist.group.WORLD)
+    dist.destroy_process_group()
+    del model, optimizer, scheduler, loss
+    assert group() is not None
+    """
+    assert check_script(lines(program(), ending), replay=False).candidate.ending == "finished"
+
+
 def test_the_script_cannot_touch_the_users_files_or_the_other_sides(check_script, tmp_path):
     (tmp_path / "best.pt").write_text("precious")
     seed = lines(PARTS["seed"], "assert open('best.pt').read() == 'precious'\ndist.barrier()")

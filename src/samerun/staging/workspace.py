@@ -87,6 +87,7 @@ class Workspace:
                 "eager": setup.eager_gpus,
             },
             "samerun.inject.eager": {},
+            "samerun.inject.teardown": {},
             **setup.layers,
             **job,
         }

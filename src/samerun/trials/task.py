@@ -110,7 +110,8 @@ def _job(task: Task, port: Port) -> Job:
         "passthrough": [str(task.folder.path)],
         "templates": {path: str(copy) for path, copy in copies.items()},
     }
-    return {"samerun.trials.watch": watch, **({"samerun.sandbox": sandbox} if task.overlay else {}), **task.job}
+    sandboxed = {"samerun.sandbox": sandbox} if task.overlay else {}
+    return {"samerun.trials.watch": watch, "samerun.inject.teardown": {}, **sandboxed, **task.job}
 
 
 def _wait(running: Running, stop: threading.Event, started: float, limit: float | None) -> str | None:
