@@ -94,3 +94,37 @@ def test_a_policy_that_samples_its_own_data_is_proved(prove):
     loss = (F.cross_entropy(model(states), actions, reduction="none") * reward).mean()
     """
     assert_same(prove(loader="", epoch="pass", loop="for _ in range(10):", loss=loss))
+
+
+def test_statistics_of_a_shard_that_are_applied_in_the_loop(prove):
+    loss = "loss = F.cross_entropy(model(x - X[{}].mean(0)), y)"
+    finding = assert_names(prove(loss=loss.format("rank::world")), "input-mismatch", "in loader")
+    assert len(finding.related) == 1
+    assert_same(prove(loss=loss.format(":")))
+
+
+def test_statistics_of_the_batch_are_unproven_and_not_accused(prove):
+    result = prove(loss="loss = F.cross_entropy(model(x - x.mean(0)), y)")
+    assert_clean(result)
+    assert result.verdict == "unproven"
+
+
+def test_files_that_are_listed_in_the_order_of_a_set(observe):
+    dataset = "dataset = [(X[int(name)], Y[int(name)]) for name in {}(set(map(str, range(240))))]"
+    assert_names(observe(dataset=dataset.format("list")), "split-mismatch", "DataLoader")
+    assert_clean(observe(dataset=dataset.format("sorted")))
+
+
+def test_a_split_by_a_random_mask(observe):
+    dataset = """
+    held = torch.rand(240, generator=torch.Generator().manual_seed({})).argsort() < 48
+    dataset, held_x, held_y = TensorDataset(X[~held], Y[~held]), X[held], Y[held]
+    """
+    end = """
+    net.eval()
+    with torch.no_grad():
+        sum(net(x).sum() for x, _ in DataLoader(TensorDataset(held_x, held_y), 16))
+    net.train()
+    """
+    assert_names(observe(dataset=dataset.format("rank"), end=end), "split-mismatch", "DataLoader")
+    assert_clean(observe(dataset=dataset.format(0), end=end))

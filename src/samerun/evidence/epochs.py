@@ -78,8 +78,13 @@ class Epoch:
         sources = [share.source for share in self.shares if share.source and share.batches[0].indices is not None]
         if len(sources) < len(self.shares) or len({source.length for source in sources}) > 1:
             return False
+        if len({source.dataset for source in sources}) == 1:
+            return True
+        # A data set may hold its rank or a generator, and still have the same samples in the same places.
         whole = reference and reference.first.source
-        return len({source.dataset for source in sources}) == 1 or bool(whole and whole.length == sources[0].length)
+        if reference is None or not whole or whole.length != sources[0].length:
+            return False
+        return self.first.augmented or not any(_holds_others_samples(share, reference) for share in self.shares)
 
     def keys(self, reference: "Epoch | None" = None) -> list[list[list[Hashable]]]:
         """By rank and batch. Empty batches where the samples could not be read."""
@@ -90,6 +95,23 @@ class Epoch:
 
 def contents(batch: schema.Samples, coarse: bool = False) -> list[tuple[int, ...]]:
     return list(zip(*map(unpack, batch.coarse if coarse else batch.fields), strict=True))
+
+
+def _holds_others_samples(share: Share, reference: Epoch) -> bool:
+    """Whether the rank has the reference's samples, but mostly at other indices."""
+    known = _indices_by_content(reference)
+    pairs = [pair for batch in share.batches for pair in zip(batch.indices or (), contents(batch), strict=False)]
+    moved = [index not in known[content] for index, content in pairs if content in known]
+    return sum(moved) > 0.1 * len(pairs)
+
+
+@functools.lru_cache(maxsize=4)
+def _indices_by_content(epoch: Epoch) -> dict[tuple[int, ...], set[int]]:
+    found: dict[tuple[int, ...], set[int]] = {}
+    for batch in (batch for share in epoch.shares for batch in share.batches):
+        for index, content in zip(batch.indices or (), contents(batch), strict=False):
+            found.setdefault(content, set()).add(index)
+    return found
 
 
 def _keys(batch: schema.Samples, indexed: bool, augmented: bool) -> list[Hashable]:

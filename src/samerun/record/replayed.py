@@ -74,6 +74,14 @@ class Parting:
 
 
 @dataclass
+class MismatchedInput:
+    """Given the reference's samples, this rank turns them into other numbers before this call."""
+
+    rank: int
+    at: Location | None
+
+
+@dataclass
 class Replay:
     status: Literal["equal", "parted", "unproven"]
     reason: str = ""
@@ -91,6 +99,7 @@ class Replay:
     loss_at: Location | None = None
     # The steps only differ when the micro-batches hold other samples than the reference's.
     on_both_sides: bool = False
+    mismatched_input: MismatchedInput | None = None
     # Further evidence, by the code that it is for.
     extra: dict[str, Any] = field(default_factory=dict)
 

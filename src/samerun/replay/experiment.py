@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from samerun.evidence.gradients import constant_scale
-from samerun.record.replayed import Replay, ReplayedStep, relative
+from samerun.record.replayed import MismatchedInput, Replay, ReplayedStep, relative
 from samerun.record.run import Run, Runs
-from samerun.replay.alignment import verify
+from samerun.replay.alignment import mismatched_input, verify
 from samerun.replay.comparison import compare
 from samerun.replay.exchange import Instructions, Report
 from samerun.replay.localisation import localise, location
@@ -35,6 +35,7 @@ def replay(
 ) -> Replay:
     """With `explained`, the records already say why the steps differ, so a difference is not traced."""
     assert runs.reference is not None
+    experiment = None
     try:
         plan = make_plan(runs.reference, runs.candidate, workspace.settings.replay_steps)
         _require_room(workspace, runs.reference, plan.steps)
@@ -44,7 +45,9 @@ def replay(
             follow_up(experiment, found)
         return found
     except Unproven as obstacle:
-        return Replay("unproven", str(obstacle))
+        # Between devices, other inputs may be an operator's doing.
+        mismatch = experiment.blame_inputs() if experiment and runs.reference.device == runs.candidate.device else None
+        return Replay("unproven", str(obstacle), mismatched_input=mismatch)
 
 
 def _require_room(workspace: Workspace, reference: Run, steps: int) -> None:
@@ -145,10 +148,26 @@ class Experiment:
             )
         candidate, *nudged = run_passes(self.workspace, orders, doing)
         self.nudged = self.nudged or nudged[0]
+        self.last = Trial(following, lead, candidate, compare(lead, self.nudged, candidate))
         if reason := verify(lead, candidate).unconfirmed:
             raise Unproven(reason)
-        self.last = Trial(following, lead, candidate, compare(lead, self.nudged, candidate))
         return self.last
+
+    def blame_inputs(self) -> MismatchedInput | None:
+        """Tells inputs that depend on the rank from those that depend on the rest of the batch, or on noise."""
+        last: Trial | None = getattr(self, "last", None)
+        if last is None or not last.differing or not verify(last.lead, last.candidate).contradicted:
+            return None
+        told = dataclasses.replace(last.instructions, deals=self.plan.recurring, deal_rows=True, traced_step=None)
+        try:
+            (reports,) = run_passes(self.workspace, [Order(self.candidate, told)], "the same samples in other company")
+        except Unproven:
+            return None
+        if any(report.doubts for report in (*last.lead, *reports)) or not (
+            found := mismatched_input(last.lead, reports)
+        ):
+            return None
+        return MismatchedInput(found[0], location(found[1].at))
 
     def again(
         self, side: Literal["reference", "candidate"], job: Mapping[str, Mapping[str, Any]], doing: str

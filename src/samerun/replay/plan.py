@@ -29,6 +29,8 @@ class Plan:
     candidate: list[list[Deal]]
     # The same samples in each step, on other ranks and in other micro-batches.
     redealt: list[list[Deal]] | None
+    # Each rank's second micro-batch has some of its first's samples again, in other places and other company.
+    recurring: list[list[Deal]]
     noise: list[NoisePlace]
     repetition: float
     axis: int
@@ -77,6 +79,7 @@ def make_plan(reference: Run, candidate: Run, steps_each: int) -> Plan:
         reference=theirs,
         candidate=own,
         redealt=redealt if is_split[1] else None,
+        recurring=_deals(candidate, [[_recurring(rank) for rank in layout] for layout in layouts[1]]),
         noise=_noise(Runs(candidate, reference)),
         repetition=max(ratios, key=lambda ratio: abs(math.log(ratio))),
         axis=axis,
@@ -126,6 +129,14 @@ def _append(layout: Layout, order: list[int], sizes: list[list[int]]) -> None:
     remaining = iter(order)
     for batches, rank in zip(layout, sizes, strict=True):
         batches.extend(list(itertools.islice(remaining, size)) for size in rank)
+
+
+def _recurring(batches: list[list[int]]) -> list[list[int]]:
+    if len(batches) < 2:
+        return batches
+    first, second, *rest = batches
+    again = first[: min(len(first), len(second)) // 2]
+    return [first, second[: len(second) - len(again)] + again[::-1], *rest]
 
 
 def _deals(run: Run, layouts: list[Layout]) -> list[list[Deal]]:

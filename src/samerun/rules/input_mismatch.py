@@ -2,22 +2,29 @@
 
 Why it matters: the replicas share weights but not the meaning of their inputs.
 Usual cause: statistics, a vocabulary or a label map made from each rank's own shard, or from a set's order.
-Not reported: random augmentation; other padding; differences of the size of rounding.
+Not reported: random augmentation; other padding; differences of the size of rounding; inputs that depend on the rest
+of the batch, as under mixup.
 """
 
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from samerun.evidence.epochs import Epoch, Share, contents, paired_loaders
+from samerun.evidence.epochs import Epoch, Share, contents, paired_loaders, training_loaders
 from samerun.evidence.noise import noise_sites
 from samerun.findings import Finding
-from samerun.record.run import Runs
-from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked
+from samerun.record.replayed import MismatchedInput
+from samerun.record.run import Run, Runs
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, related
 
 ORDER = 19
 EXPLAINS = ("missing-samples",)
 _FEWEST_PAIRS = 16
+_MESSAGE = "the same sample reaches the model as different numbers on the two sides"
+_FIX = (
+    "make statistics, vocabularies and label maps from the whole training set, in a sorted order, before the data is "
+    "sharded"
+)
 
 Fields = tuple[int, ...]
 Pairs = list[tuple[Fields, Fields]]
@@ -27,6 +34,30 @@ def check(runs: Runs) -> Outcomes:
     if runs.reference is None:
         yield NEEDS_REFERENCE
         return
+    outcomes = list(_in_the_data(runs))
+    yield from outcomes
+    if runs.replay and runs.replay.mismatched_input and not any(isinstance(found, Finding) for found in outcomes):
+        yield _after_loading(runs.candidate, runs.replay.mismatched_input)
+
+
+def _after_loading(run: Run, mismatch: MismatchedInput) -> Finding:
+    loaders = training_loaders(run)
+    loop = loaders[0][0].first.iterated_at if len(loaders) == 1 and loaders[0][0].first.source else None
+    return Finding(
+        "input-mismatch",
+        _MESSAGE,
+        location=loop or mismatch.at,
+        label="its samples are collated or transformed differently" if loop else "gets other numbers",
+        evidence={
+            f"rank {mismatch.rank}": "given the reference's samples, it passes other numbers to the model, and the "
+            "same ones again in a batch with other samples"
+        },
+        related=related((mismatch.at, "they differ by here"), besides=loop or mismatch.at),
+        fix=_FIX,
+    )
+
+
+def _in_the_data(runs: Runs) -> Outcomes:
     drawn = _draws_in_steps(runs)
     for epochs, references in paired_loaders(runs.candidate, runs.reference):
         own = epochs[0]
@@ -106,15 +137,14 @@ def _compare(share: Share, place: int, own: Epoch, theirs: Epoch) -> Finding | N
             worst = agreement.index(min(agreement))
             finding = Finding(
                 "input-mismatch",
-                "the same sample reaches the model as different numbers on the two sides",
+                _MESSAGE,
                 location=share.built_at,
                 label="its samples depend on the rank",
                 evidence={
                     f"rank {share.stream.rank}": f"of {len(pairs):,} samples that match the reference's in part "
                     f"{identifying[0] + 1}, {1 - agreement[worst]:.0%} differ in part {worst + 1}"
                 },
-                fix="make statistics, vocabularies and label maps from the whole training set, in a sorted order, "
-                "before the data is sharded",
+                fix=_FIX,
             )
     return finding
 

@@ -1,7 +1,8 @@
 """Ranks disagree on a permutation or a train/validation split.
 
 Why it matters: their shards overlap and leave samples out, or one rank trains on what another validates on.
-Usual cause: a seed for each rank, added to vary dropout, that also drives the shuffle or the split.
+Usual cause: a seed for each rank, added to vary dropout, that also drives the shuffle or the split; a split
+that follows the order of a set.
 Not reported: ranks that each shuffle a shard of their own.
 """
 
@@ -17,6 +18,7 @@ from samerun.rules._kit import Outcomes, advice, related
 
 ORDER = 20
 EXPLAINS = ("duplicate-samples", "missing-samples")
+_FEWEST_LEAKED = 8
 
 
 def check(runs: Runs) -> Outcomes:
@@ -24,19 +26,21 @@ def check(runs: Runs) -> Outcomes:
     if len(run.replicas) < 2:
         return
     disputed = _disputed_permutations(run)
+    leaked = _leaked(run) if disputed or runs.reference else 0
     for epochs, reference in paired_loaders(run, runs.reference):
         epoch = epochs[0]
         overlap = find_overlap(epoch, first_of(reference))
         own = (epoch.first.planned if epoch.first.source else overlap and overlap.seen // len(epoch.shares)) or 0
         sharded = [draw for draw in disputed if draw.shape[0] >= 1.4 * own > 0]
-        leaked = _leaked(run) if disputed else 0
         if overlap and not overlap.identical_batches and (sharded or _is_chance(overlap, first_of(reference))):
             repeats = overlap.seen - overlap.distinct
             seen = f"{repeats:,} of {overlap.seen:,} samples in an epoch are another rank's too, and as many reach none"
             yield _finding(run, epoch, sharded, {"candidate": seen, "samples_by_rank": overlap.picture}, leaked)
         elif leaked > 2 * (_leaked(runs.reference, anywhere=True) if runs.reference else 0) + 2:
             whole = epoch.first.source.own_length or 0 if epoch.first.source else 0
-            if splits := [draw for draw in disputed if draw.shape[0] > whole]:
+            splits = [draw for draw in disputed if draw.shape[0] > whole]
+            # A split can also come from a set's order or a random mask. Only a reference can vouch for those.
+            if splits or (runs.reference and epoch.complete and leaked >= _FEWEST_LEAKED):
                 yield _finding(run, epoch, splits, {}, leaked)
 
 
@@ -81,7 +85,9 @@ def _finding(run: Run, epoch: Epoch, draws: list[schema.Draws], evidence: dict[s
         evidence = {"validation": f"{leaked:,} of rank 0's held-out samples are trained on by other ranks", **evidence}
     return Finding(
         "split-mismatch",
-        "ranks order the data differently before they divide it",
+        "ranks disagree on which samples are held out"
+        if leaked and not draws
+        else "ranks order the data differently before they divide it",
         location=location,
         label="differs from rank to rank",
         evidence=evidence,
