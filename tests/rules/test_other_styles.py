@@ -1,6 +1,6 @@
 """Faults and correct scripts in shapes that the other tests do not have."""
 
-from programs import PARTS, lines
+from programs import AVERAGE_BY_HAND, BROADCAST_BY_HAND, PARTS, lines
 from verdicts import assert_clean, assert_names, assert_same
 
 WORDS = """
@@ -24,6 +24,24 @@ class Net(nn.Sequential):
         return self[-1](x)
 coin = random.Random(0)
 net = Net(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3))
+"""
+GRAPHS = """
+dataset = [(X[i : i + 2 + i % 5], Y[i]) for i in range(216)]
+def join(samples):
+    owner = torch.cat([torch.full((len(nodes),), n) for n, (nodes, _) in enumerate(samples)])
+    return (torch.cat([nodes for nodes, _ in samples]), owner), torch.stack([label for _, label in samples])
+"""
+CENTRED = """
+class Centre(nn.Module):
+    def forward(self, h):
+        return h - h.mean({axis}, keepdim=True)
+class Net(nn.Sequential):
+    def forward(self, graphs):
+        nodes, owner = graphs
+        return torch.zeros(int(owner[-1]) + 1, 3).index_add(0, owner, super().forward(nodes))
+net = Net(nn.Linear(6, 8),
+          Centre(),
+          nn.Tanh(), nn.Linear(8, 3))
 """
 GATHER_WITHOUT_GRADIENT = """
 own = model(x)
@@ -128,3 +146,63 @@ def test_a_split_by_a_random_mask(observe):
     """
     assert_names(observe(dataset=dataset.format("rank"), end=end), "split-mismatch", "DataLoader")
     assert_clean(observe(dataset=dataset.format(0), end=end))
+
+
+def test_time_first_windows_of_random_length_with_a_mask_for_each_column(prove):
+    loss = """
+    span = coin.randint(3, 7)
+    logits = model(text[start : start + span]) * torch.empty(1, batch, 9).bernoulli_(0.8)
+    loss = F.cross_entropy(logits.flatten(0, 1), text[start + 1 : start + span + 1].flatten())
+    """
+    parts = {**COLUMNS, "dataset": "coin = random.Random(1)", "loop": "for start in range(0, 30, 5):", "loss": loss}
+    result = prove(**parts)
+    assert_same(result)
+    assert result.reference.samples == result.candidate.samples == 2 * 6 * 24
+
+
+def test_a_collate_function_that_draws_once_for_each_word_is_proved(prove):
+    dataset = """
+    random.seed(rank)
+    dataset = [(row[: 3 + n % 4].tolist(), label) for n, (row, label) in enumerate(zip(X, Y))]
+    def collate(samples):
+        rows = [[value * (random.random() > 0.2) for value in row] + [0.0] * (6 - len(row)) for row, _ in samples]
+        return torch.tensor(rows), torch.stack([label for _, label in samples])
+    """
+    loader = PARTS["loader"].replace("sampler=sampler", "sampler=sampler, collate_fn=collate")
+    assert_same(prove(dataset=dataset, loader=loader))
+
+
+def test_graphs_that_are_joined_into_one_tensor(prove):
+    parts = {"dataset": GRAPHS, "loader": PARTS["loader"].replace("=sampler", "=sampler, collate_fn=join")}
+    assert_names(prove(net=CENTRED.format(axis=0), **parts), "batch-coupling", "Centre(),")
+    assert_same(prove(net=CENTRED.format(axis=1), **parts))
+
+
+def test_clipping_each_sample_alone_is_no_fault(prove):
+    backward = """
+    sums = [torch.zeros_like(p) for p in net.parameters()]
+    for one, label in zip(x.split(1), y.split(1)):
+        net.zero_grad()
+        F.cross_entropy(net(one), label).backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        sums = [total + p.grad for total, p in zip(sums, net.parameters())]
+    for total, p in zip(sums, net.parameters()):
+        p.grad = total / batch
+    """
+    assert_same(prove(wrap=BROADCAST_BY_HAND, loss="", backward=backward, step=lines(AVERAGE_BY_HAND, PARTS["step"])))
+
+
+def test_an_optimizer_that_is_sharded_by_hand(prove):
+    parts = {
+        "wrap": BROADCAST_BY_HAND,
+        "optimizer": "optimizer = torch.optim.Adam(list(net.parameters())[rank::world], lr=0.01)",
+        "backward": lines("net.zero_grad()\nloss.backward()", AVERAGE_BY_HAND),
+    }
+    step = "optimizer.step()\nfor n, p in enumerate(net.parameters()):\n    dist.broadcast(p.data, {})"
+    assert_same(prove(step=step.format("n % world"), **parts))
+    assert_names(prove(step=step.format(0), **parts), "lost-updates", "optimizer.step()")
+
+
+def test_noise_from_numpy_in_a_given_type_is_proved(prove):
+    loss = "loss = F.cross_entropy(model(x + torch.from_numpy(rng.standard_normal(x.shape, dtype=np.float32))), y)"
+    assert_same(prove(seed=lines(PARTS["seed"], "rng = np.random.default_rng(rank)"), loss=loss))

@@ -5,6 +5,7 @@ from typing import Any
 
 from samerun import rules
 from samerun.evidence import simulation, skims
+from samerun.evidence.axes import columns
 from samerun.evidence.endings import whereabouts
 from samerun.evidence.gradients import layers, measured
 from samerun.findings import Check, Result, Side
@@ -27,21 +28,23 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     return Result(
         findings=tuple(findings),
         checks=(_replay_check(runs.replay), *checks),
-        reference=_side(runs.reference, commands[:1]) if runs.reference else None,
-        candidate=_side(runs.candidate, commands[1:]),
+        reference=_side(runs.reference, commands[:1], runs.candidate) if runs.reference else None,
+        candidate=_side(runs.candidate, commands[1:], runs.reference or runs.candidate),
         notices=tuple(dict.fromkeys([*notices, *simulation.notices(named), *skims.notices(named), *notes])),
         proof=_proof(runs.replay),
     )
 
 
-def _side(run: Run, command: Sequence[str]) -> Side:
+def _side(run: Run, command: Sequence[str], other: Run) -> Side:
+    widths = columns(run.first, other.first)
+    samples = sum(widths[0] * s.status.backwards if widths else s.status.samples for s in run.replicas)
     endings = {stream.end.how if stream.end else "cut off" for stream in run.streams}
     ending: Any = "hung" if run.hung else next(e for e in ("crashed", "stopped", "cut off", "finished") if e in endings)
     return Side(
         command=command[0] if command else run.first.process.command,
         processes=max(run.world, len(run.streams)),
         steps=run.first.status.steps,
-        samples=sum(stream.status.samples for stream in run.replicas) * run.width // len(run.replicas),
+        samples=samples * run.width // len(run.replicas),
         device=run.device,
         ending="finished" if run.skimmed_to_end else ending,
     )

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from samerun.evidence.axes import columns
 from samerun.record import schema
 from samerun.record.run import Run
 from samerun.record.stream import Stream
@@ -59,14 +60,19 @@ def counterpart(site: NoiseSite, other: Run | None) -> NoiseSite | None:
     return theirs[min(place, len(theirs) - 1)] if theirs else None
 
 
+def batch_sizes(site: NoiseSite, other: NoiseSite) -> tuple[int, int]:
+    return columns(site.stream, other.stream) or (site.batch, other.batch)
+
+
 def is_per_sample(site: NoiseSite, other: NoiseSite | None, ranks: int) -> bool:
     """Unlike an image size, a layer to drop, or noise for the whole global batch of which a rank takes its slice."""
-    draw, batch = site.first, site.batch
+    draw = site.first
+    batch, theirs = batch_sizes(site, other) if other else (site.batch, 0)
     if draw.kind == "permutation" or not batch or site.numbers < batch:
         return False
-    if other is not None and other.batch and other.batch != batch:
+    if other is not None and theirs and theirs != batch:
         growth = site.numbers / max(other.numbers, 1)
-        return abs(growth - 1) > 0.2 * abs(batch / other.batch - 1) and (growth > 1) == (batch > other.batch)
+        return abs(growth - 1) > 0.2 * abs(batch / theirs - 1) and (growth > 1) == (batch > theirs)
     leading = draw.shape[0] if draw.shape else 0
     if batch not in draw.shape and leading == batch * ranks:
         return other is not None and other.first.shape[:1] == [leading]

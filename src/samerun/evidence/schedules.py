@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from samerun.evidence import skims
-from samerun.evidence.epochs import training_loaders
+from samerun.evidence.axes import columns
 from samerun.findings import Location
 from samerun.record import schema
 from samerun.record.run import Run, Runs
@@ -119,7 +119,11 @@ class Pair:
         own, theirs = self.candidate.global_batch, self.reference.global_batch
         if not own or not theirs:
             return None
-        ratio = own / theirs * sample_axis_correction(self.reference.run, self.candidate.run)
+        if widths := columns(self.candidate.run.first, self.reference.run.first):
+            sides = zip(widths, (self.candidate, self.reference), strict=True)
+            own, theirs = (width * side.run.width * (side.steps[0].micro_batches or 1) for width, side in sides)
+            return own / theirs
+        ratio = own / theirs
         # Batches that are filled to a budget of tokens vary, and only their mean says anything.
         if any(len(set(course.batches)) > 3 for course in (self.reference, self.candidate)):
             ratio = statistics.fmean(self.candidate.batches) / statistics.fmean(self.reference.batches)
@@ -217,20 +221,6 @@ def _landing(course: Course, level: float) -> float:
 def _is_power_law(course: Course) -> bool:
     warmup = course.warmup or 1
     return abs(course.shape[-1] - math.sqrt(warmup / course.count)) < 2 * _RATE_SLACK
-
-
-def sample_axis_correction(reference: Run, candidate: Run) -> float:
-    """Rows were counted along the first axis. Where only another axis differs, that one holds the samples."""
-    shapes = [
-        [b.shape for loader in training_loaders(run)[:1] for b in loader[0].first.batches[:8]]
-        for run in (reference, candidate)
-    ]
-    if not all(shapes) or any(len(set(map(tuple, side))) > 2 for side in shapes):
-        return 1.0
-    theirs, own = shapes[0][0], shapes[1][0]
-    if len(theirs) < 2 or len(own) != len(theirs) or theirs[0] != own[0] or theirs[2:] != own[2:] or not theirs[1]:
-        return 1.0
-    return own[1] / theirs[1]
 
 
 def courses(run: Run) -> list[Course]:

@@ -182,7 +182,8 @@ def _on_host(draw: Draw, key: int) -> Any:
 
 def _rows_on_host(draw: Draw, result: Any, key: int, samples: Sequence[int], axis: int) -> Any:
     """These generators fill an array in order, so its first rows do not depend on how many follow."""
-    arrays = [value for value in (*draw.args, *draw.kwargs.values()) if getattr(value, "ndim", 0)]
+    given = [value for value in (*draw.args, *draw.kwargs.values()) if not isinstance(value, type)]
+    arrays = [value for value in given if getattr(value, "ndim", 0)]
     if axis or (arrays and draw.name != "choice"):
         raise CannotKey
     each = len(result) // len(samples)

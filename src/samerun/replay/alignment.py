@@ -24,6 +24,8 @@ class Alignment:
     unconfirmed: str | None = None
     contradicted: str | None = None
     placed: bool = True
+    # Samples of several lengths were joined along one axis, as graphs and packed sequences are.
+    ragged: bool = False
 
 
 def _grouped(reports: list[Report]) -> dict[tuple[int, str], list[Input]]:
@@ -43,6 +45,7 @@ def verify(lead: list[Report], other: list[Report]) -> Alignment:
             continue
         sides = [[(given.ids, np.load(given.file)) for given in side] for side in (theirs[step, key], inputs)]
         match = _match(*sides)
+        alignment.ragged |= match == "indices"
         if match in ("placed", "unplaced"):
             confirmed.add(step)
             placed.update([step] * (match == "placed"))
@@ -115,7 +118,29 @@ def _match(theirs: Loaded, own: Loaded) -> str | None:
     if found or _is_shared(arrays):
         return found or "shared"
     # Rows that were flattened or packed together can only be compared as a bag of values.
-    return "unplaced" if not axes and any(_same_values(theirs, own, padding) for padding in paddings) else None
+    if not axes and any(_same_values(theirs, own, padding) for padding in paddings):
+        return "unplaced"
+    return "indices" if _same_offsets(theirs, own) or (not axes and _same_up_to_offsets(theirs, own)) else None
+
+
+def _same_offsets(theirs: Loaded, own: Loaded) -> bool:
+    """Where each sample starts in a joined tensor, with or without the last one's end."""
+    lengths: list[dict[int, int]] = [{}, {}]
+    for found, side in zip(lengths, (theirs, own), strict=True):
+        for ids, array in side:
+            if array.dtype.kind != "i" or array.shape not in ((len(ids),), (len(ids) + 1,)) or array[0]:
+                return False
+            found.update(zip(ids, np.diff(array).tolist(), strict=False))
+    common = lengths[0].keys() & lengths[1].keys()
+    return bool(common) and all(lengths[0][sample] == lengths[1][sample] > 0 for sample in common)
+
+
+def _same_up_to_offsets(theirs: Loaded, own: Loaded) -> bool:
+    """Indices into a joined tensor move with a sample's place in it, but each still occurs as often."""
+    if any(array.dtype.kind != "i" for _, array in (*theirs, *own)):
+        return False
+    counts = [np.concatenate([np.unique(array, return_counts=True)[1] for _, array in side]) for side in (theirs, own)]
+    return np.array_equal(*map(np.sort, counts)) and len(np.unique(counts[0])) + counts[0].max() > 2
 
 
 def _same_corners(theirs: Loaded, own: Loaded, axis: int) -> bool:

@@ -100,6 +100,8 @@ class Traced:
     # The gradient's norm in each of an output's few columns.
     columns: list[list[float]] = field(default_factory=list)
     backward_order: int | None = None
+    # Sums over all of it, which add up over the ranks however its rows are divided.
+    totals: list[float] = field(default_factory=list)
 
 
 @dataclass

@@ -205,9 +205,11 @@ class Experiment:
         step = traced.steps[traced.instructions.traced_step or 0]
         found.loss_at = location(traced.candidate[0].loss_at)
         found.rescaled = _clipping_factors(traced.candidate)
-        if not verify(traced.lead, traced.candidate).placed:
+        alignment = verify(traced.lead, traced.candidate)
+        if not (alignment.placed or alignment.ragged):
             return
-        found.parting, factors = localise(traced.lead, traced.candidate, relative(step.gradients, "floor"))
+        floor = relative(step.gradients, "floor")
+        found.parting, factors = localise(traced.lead, traced.candidate, floor, alignment.ragged)
         found.loss_factors = [factors] if factors else None
         if self.plan.redealt is None or not (found.parting or factors):
             return
@@ -218,7 +220,8 @@ class Experiment:
             return
         alignment = verify(traced.lead, redealt)
         before, after = traced.candidate[0].sketch, redealt[0].sketch
-        if alignment.placed and not alignment.contradicted and len(before) == len(after) and any(before):
+        aligned = (alignment.placed or alignment.ragged) and not alignment.contradicted
+        if aligned and len(before) == len(after) and any(before):
             moved = math.dist(before, after) / math.hypot(*before)
             found.moved_by_redealing = moved if moved > max(10 * relative(step.gradients, "tolerance"), 1e-4) else 0.0
 

@@ -39,6 +39,19 @@ class _Output:
                     groups[batch, known[sample][0]].append((row, known[sample][1]))
         return list(groups.values())
 
+    @property
+    def is_joined(self) -> bool:
+        return any(len(traced.ids) not in traced.shape for traced in self.theirs + self.own)
+
+    def error_in_totals(self) -> float:
+        """Zero where the sides do not have as many elements, since their sums then say nothing."""
+        sides = self.theirs, self.own
+        if len({sum(math.prod(traced.shape) for traced in side) for side in sides}) > 1:
+            return 0.0
+        theirs, own = ([sum(column) for column in zip(*(t.totals for t in side), strict=True)] for side in sides)
+        scales = theirs[0], theirs[0], theirs[2]
+        return max(abs(a - b) / (scale or 1.0) for a, b, scale in zip(theirs, own, scales, strict=True))
+
     def forward_error(self) -> tuple[float, int] | None:
         """Along the axis that fits best, which is the samples' if any is."""
         errors = []
@@ -88,7 +101,9 @@ def _column_factors(output: _Output, slack: float) -> list[float] | None:
     return max(found, key=lambda factors: max(factors) / min(factors)) if found and several else None
 
 
-def localise(lead: list[Report], candidate: list[Report], floor: float) -> tuple[Parting | None, list[float] | None]:
+def localise(
+    lead: list[Report], candidate: list[Report], floor: float, ragged: bool
+) -> tuple[Parting | None, list[float] | None]:
     """Where they part or, if the loss only weighs micro-batches differently, each one's factor."""
     sides: list[dict[str, list[Traced]]] = [collections.defaultdict(list), collections.defaultdict(list)]
     for side, reports in zip(sides, (lead, candidate), strict=True):
@@ -97,7 +112,10 @@ def localise(lead: list[Report], candidate: list[Report], floor: float) -> tuple
     slack = max(1e-4, 100 * floor)
     compared = []
     for output in (_Output(sides[0][key], own) for key, own in sides[1].items() if key in sides[0]):
-        if (found := output.forward_error()) is not None:
+        if ragged and output.is_joined:
+            if not (error := output.error_in_totals()) <= slack:
+                return output.parting("forward", error), None
+        elif (found := output.forward_error()) is not None:
             if not found[0] <= slack:
                 return output.parting("forward", found[0]), None
             if output.first.backward_order is not None:

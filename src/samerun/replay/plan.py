@@ -6,9 +6,10 @@ import random
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from samerun.evidence.axes import columns
 from samerun.evidence.epochs import contents, shares_by_loader
-from samerun.evidence.noise import counterpart, is_per_sample, noise_sites
-from samerun.evidence.schedules import courses, sample_axis_correction
+from samerun.evidence.noise import batch_sizes, counterpart, is_per_sample, noise_sites
+from samerun.evidence.schedules import courses
 from samerun.record import schema
 from samerun.record.run import Run, Runs
 from samerun.record.stream import Stream
@@ -49,7 +50,7 @@ def make_plan(reference: Run, candidate: Run, steps_each: int) -> Plan:
         raise Unproven("no samples were seen going into a module; pass the batch to the model as tensors")
     if len(loaders) > 1:
         raise Unproven("the sides do not train from the same number of loaders, so their samples cannot be paired")
-    axis = int(sample_axis_correction(reference, candidate) != 1)
+    axis = int(columns(reference.first, candidate.first) is not None)
     layouts: list[list[Layout]] = [[], [], []]
     ratios, aligned = [], not axis
     ids = itertools.count()
@@ -160,10 +161,9 @@ def _noise(runs: Runs) -> list[NoisePlace]:
             for file, line, _ in site.stream.place(site.first.site):
                 twin = counterpart(site, other)
                 place = NoisePlace(file, line, site.first.name, is_per_sample(site, twin, run.width))
-                if twin is not None and twin.batch != site.batch:
+                batch, other_batch = batch_sizes(site, twin or site)
+                if twin is not None and batch != other_batch:
                     lengths = enumerate(zip(site.first.shape, twin.first.shape, strict=False))
-                    place.axis = next(
-                        (n for n, (own, theirs) in lengths if own * twin.batch == theirs * site.batch), None
-                    )
+                    place.axis = next((n for n, (own, theirs) in lengths if own * other_batch == theirs * batch), None)
                 places.setdefault((file, line, place.name), place)
     return list(places.values())

@@ -2,13 +2,15 @@
 
 Why it matters: a mean of clipped gradients is shorter than the clipped mean, and points elsewhere.
 Usual cause: `clip_grad_norm_` before a hand-written all-reduce, or after each micro-batch under `no_sync`.
-Not reported: clipping after the reduction; clipping that never reaches its limit, which is only a note.
+Not reported: clipping after the reduction; clipping each sample's own gradient. It is only a note where the limit is
+never reached, or where the replay shows that the reference clips the same parts of its batch.
 """
 
 from samerun.evidence.replicas import own_shards, steps_side_by_side
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Runs
+from samerun.record.stream import Stream
 from samerun.rules._kit import Outcomes
 
 ORDER = 60
@@ -19,17 +21,19 @@ _FIX = "reduce the gradients first, and clip once, just before the optimizer's s
 def check(runs: Runs) -> Outcomes:
     stream = runs.candidate.first
     unequal = []
-    for steps in steps_side_by_side(runs.candidate) if not own_shards(runs) else ():
+    for steps in steps_side_by_side(runs.candidate) if not (own_shards(runs) or _is_per_sample(stream)) else ():
         norms = [step.clip.norm for step in steps if step.clip and step.clip.norm is not None]
         if len(norms) == len(steps) and max(norms) > 1.001 * min(norms):
             unequal.append((steps[0], norms))
     active = [(step, norms) for step, norms in unequal if step.clip and max(norms) > (step.clip.limit or 0)]
     for step, norms in (active or unequal)[:1]:
         assert step.clip is not None
+        excuse = "; the reference clips the same parts" if _is_replayed_alike(runs, step) else ""
+        excuse = excuse if active else "; so far, to no effect"
         yield Finding(
             "clip-before-sync",
-            "each rank clips its own gradient, before the reduction" + ("" if active else "; so far, to no effect"),
-            severity="error" if active else "note",
+            "each rank clips its own gradient, before the reduction" + excuse,
+            severity="note" if excuse else "error",
             location=stream.location(step.clip.site),
             label="sees another gradient on each rank",
             evidence={
@@ -50,3 +54,19 @@ def check(runs: Runs) -> Outcomes:
             },
             fix=_FIX,
         )
+
+
+def _is_per_sample(stream: Stream) -> bool:
+    return {backward.rows for backward in stream.all(schema.Backward)} == {1}
+
+
+def _is_replayed_alike(runs: Runs, step: schema.Step) -> bool:
+    replay = runs.replay
+    if replay is None or replay.status != "equal" or replay.repetition != 1 or runs.reference is None:
+        return False
+    # The replay's samples are others, and may not have reached the limit. The reference must clip as many parts.
+    theirs = next((other for other in runs.reference.first.steps if other.index == step.index), None)
+    parts = step.micro_batches * runs.candidate.width
+    return (
+        theirs is not None and theirs.micro_batches * runs.reference.width == parts and step.index < len(replay.steps)
+    )

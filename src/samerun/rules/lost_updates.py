@@ -1,7 +1,8 @@
 """Updates are computed, and then rounded away or overwritten.
 
 Why it matters: bfloat16 keeps 8 bits, so a step below 1/256 of a weight leaves it where it was.
-Usual cause: weights stored in 16 bits (`model.bfloat16()`, `XLA_USE_BF16`), or restored after each step.
+Usual cause: weights stored in 16 bits (`model.bfloat16()`, `XLA_USE_BF16`), or restored after each step; a sharded
+optimizer whose tensors are sent from the wrong rank.
 Not reported: steps at a learning rate near zero; autocast, which keeps weights in float32; frozen parameters.
 """
 
@@ -11,7 +12,7 @@ import statistics
 from samerun.evidence.schedules import Course, courses
 from samerun.findings import Finding
 from samerun.record.run import Runs
-from samerun.rules._kit import Outcomes
+from samerun.rules._kit import Outcomes, listed
 
 ORDER = 9
 EXPLAINS = ("step-mismatch", "gradient-scale", "schedule-horizon")
@@ -19,6 +20,16 @@ _SIXTEEN_BITS = ("bfloat16", "float16")
 
 
 def check(runs: Runs) -> Outcomes:
+    if lost := _never_arrive(runs):
+        stream = runs.candidate.first
+        yield Finding(
+            "lost-updates",
+            f"the updates of {listed(lost)} are computed on one rank, and lost before the next step",
+            location=stream.location(*(optimizer.step_site for optimizer in stream.optimizers.values())),
+            label="steps only the tensors that this rank owns",
+            evidence={"candidate": "at the next forward pass, a rank still has their old values"},
+            fix="after the step, broadcast each tensor from the rank whose optimizer holds it",
+        )
     references = courses(runs.reference) if runs.reference else []
     for own, theirs in itertools.zip_longest(courses(runs.candidate), references):
         if own is None or (share := _changed(own)) is None:
@@ -49,6 +60,15 @@ def check(runs: Runs) -> Outcomes:
                 evidence={"candidate": "every step starts from the same weights"},
                 fix="find what copies or loads weights between steps, such as a broadcast from a stale copy",
             )
+
+
+def _never_arrive(runs: Runs) -> list[str]:
+    step = runs.replay.first_difference if runs.replay else None
+    if step is None or step.gradients_differ:
+        return []
+    holdings = [{name for o in stream.optimizers.values() for name in o.holds} for stream in runs.candidate.replicas]
+    owned = set.union(*holdings) - set.intersection(*holdings)
+    return [tensor.name for tensor in step.updates if tensor.differs and not tensor.own and tensor.name in owned]
 
 
 def _changed(course: Course) -> float | None:

@@ -6,6 +6,7 @@ Samples are pickled, since a data set may return anything. The files never leave
 import collections
 import io
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -70,9 +71,27 @@ class _Dealer(Collation):
             return rows.deal_nested(data, ids, f"loader {loader}")
         stage.collating = ids
         try:
-            return collate([_dealt(own, sample) for own, sample in zip(samples, ids, strict=True)])
+            return collate(_Followed([_dealt(own, sample) for own, sample in zip(samples, ids, strict=True)], ids))
         finally:
-            stage.collating = None
+            stage.collating = stage.in_hand = None
+
+
+class _Followed(list[Any]):
+    """Says which sample a collate function's loop is at, so that what it draws there can be keyed by that sample."""
+
+    def __init__(self, samples: list[Any], ids: list[int]) -> None:
+        super().__init__(samples)
+        # By identity, since the function may sort them.
+        self._ids = dict(zip(map(id, samples), ids, strict=True))
+
+    def __iter__(self) -> Iterator[Any]:
+        ids, outer = self._ids, stage.in_hand
+        try:
+            for sample in super().__iter__():
+                stage.in_hand = (ids[id(sample)], collections.Counter()) if id(sample) in ids else None
+                yield sample
+        finally:
+            stage.in_hand = outer
 
 
 class _Packed:

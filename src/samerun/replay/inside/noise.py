@@ -45,8 +45,14 @@ def _dropout(draw: Draw) -> Any:
 
 
 def _numbers(draw: Draw, place: NoisePlace) -> Any:
+    site = f"{place.file}:{place.line} {place.name}"
+    if stage.collating is not None and stage.in_hand is not None and stage.told.noise_mode != "flat":
+        stage.note(stage.report.neutralised, "noise (keyed by sample)")
+        sample, drawn = stage.in_hand
+        drawn[site] += 1
+        return keying.shared_numbers(draw, mix(sample, site, drawn[site]))
     batch, ids = stage.current_batch()
-    key, samples, earlier = _keys.next(position().steps, batch, f"{place.file}:{place.line} {place.name}", ids)
+    key, samples, earlier = _keys.next(position().steps, batch, site, ids)
     if not place.per_sample or not samples or stage.told.noise_mode == "flat":
         stage.note(stage.report.neutralised, "draws for a whole batch (made equal)")
         flat = place.per_sample and stage.told.noise_mode == "flat"

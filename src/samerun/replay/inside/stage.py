@@ -1,5 +1,6 @@
 """This process's instructions, its report, and the samples that it is working on."""
 
+import collections
 import dataclasses
 import json
 import os
@@ -20,6 +21,8 @@ told: Instructions
 report = Report()
 # Set while the replay collates a batch, which is before the script has it.
 collating: list[int] | None = None
+# Set while a collate function is in a loop over its samples: the one in hand, and how often each line has drawn for it.
+in_hand: tuple[int, collections.Counter[str]] | None = None
 _status: Writer | None = None
 
 

@@ -21,6 +21,10 @@ _SKETCH = 64
 
 _unclipped: list[float] = []
 _own_settings: list[dict[str, Any]] = []
+# Tensors that the lead's optimizer steps and this rank's does not, with that step. Another rank may own them and send
+# them over after the step, so they are compared at the next forward pass.
+_awaited: dict[str, int] = {}
+_arrived: set[str] = set()
 
 
 def _note_clip(norm: Any, limit: float, by_norm: bool) -> None:
@@ -50,6 +54,9 @@ def _gradients_ready(optimizer: Optimizer) -> None:
 def _compare_gradient(report: StepReport, name: str, tensor: Tensor, is_held: bool, scale: float) -> None:
     theirs = store.load("gradients", name, position().steps)
     if theirs is None and (tensor.grad is None or not is_held):
+        return
+    if not is_held and len(stage.told.deals) > 1 and (name in _arrived or position().steps + 1 < stage.told.steps):
+        _awaited[name] = position().steps
         return
     own = None if tensor.grad is None else store.whole(tensor.grad)
     if own is not None and scale != 1:
@@ -99,14 +106,28 @@ def _stepped(optimizer: Optimizer) -> None:
             if id(tensor) in own or _has_changed(name, tensor):
                 store.save(tensor, "weights", name, step)
                 weights.saved_after[name] = step
-            continue
-        before, theirs = store.load("weights", name, weights.saved_after[name]), store.load("weights", name, step)
-        assert before is not None
-        found = store.difference(name, store.whole(tensor), before if theirs is None else theirs, before)
-        stage.report.steps[-1].updates.append(found)
-        if theirs is not None:
-            weights.saved_after[name] = step
-            store.assign(tensor, store.perturb(theirs, told.perturbation, f"{name} {step}"))
+        elif step in _awaited.values() and step + 1 < told.steps:
+            # Whatever brings the other ranks' tensors may overwrite this rank's own too.
+            _awaited.setdefault(name, step)
+        elif name not in _awaited:
+            _compare_update(name, tensor, step)
+
+
+def _compare_update(name: str, tensor: Tensor, step: int) -> None:
+    before, theirs = store.load("weights", name, weights.saved_after[name]), store.load("weights", name, step)
+    assert before is not None
+    found = store.difference(name, store.whole(tensor), before if theirs is None else theirs, before)
+    stage.report.steps[step].updates.append(found)
+    if theirs is not None:
+        weights.saved_after[name] = step
+        store.assign(tensor, store.perturb(theirs, stage.told.perturbation, f"{name} {step}"))
+
+
+def _compare_awaited(names: list[str]) -> None:
+    named = weights.parameters() if names else {}
+    for name in names:
+        _compare_update(name, named[name], _awaited.pop(name))
+        _arrived.add(name)
 
 
 def _has_changed(name: str, tensor: Tensor) -> bool:
@@ -117,12 +138,14 @@ def _has_changed(name: str, tensor: Tensor) -> bool:
 
 def _step_counted() -> None:
     if position().steps >= stage.told.steps:
+        _compare_awaited([name for name in _awaited if name not in _arrived])
         stage.finish()
     stage.show_progress()
 
 
 def install() -> None:
     steps.gradients_ready.connect(_gradients_ready)
+    steps.forward_begins.connect(lambda forward: _compare_awaited(list(_awaited)))
     steps.stepped.connect(_stepped)
     steps.step_counted.connect(_step_counted)
     clipping.clipped.connect(_note_clip)

@@ -61,8 +61,9 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
     for path, tensor in tensors_in(output):
         if not (is_readable(tensor) and tensor.is_floating_point() and tensor.numel()) or is_distributed(tensor):
             continue
-        if not (axes := _axes(tensor.shape, len(ids))) or not (torch.is_grad_enabled() or module.training):
+        if not (torch.is_grad_enabled() or module.training):
             continue
+        axes = _axes(tensor.shape, len(ids))
         built_at, called_at = (next(iter(stack), None) for stack in (models.built_at(module), user_stack()))
         key = f"{model}/{name} {earlier} {path} {torch.is_grad_enabled()}"
         is_outermost = bool(_outermost) and module is _outermost[0]
@@ -71,8 +72,9 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
         traced.values = {axis: _summary(*[_rows(values, axis, len(ids))] * 2) for axis in axes}
         traced.starts = {axis: _corner(values, axis, len(ids), slice(2)) for axis in axes}
         traced.ends = {axis: _corner(values, axis, len(ids), slice(-2, None)) for axis in axes}
+        traced.totals = [float(part.sum(dtype=torch.float64)) for part in (values.abs(), values, values * values)]
         stage.report.traced.append(traced)
-        if tensor.requires_grad:
+        if tensor.requires_grad and axes:
             tensor.register_hook(functools.partial(_trace_gradient, traced, values))
 
 
