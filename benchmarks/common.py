@@ -24,6 +24,10 @@ class Cost:
     output: str
 
 
+def peak_megabytes(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
 def measure(commands: list[tuple[list[str], dict[str, str]]], folder: Path) -> Cost:
     """Sampled, since processes that are killed or orphaned never report to their parent. Each may lose 20 ms."""
     log = folder / "benchmark.log"
@@ -36,9 +40,9 @@ def measure(commands: list[tuple[list[str], dict[str, str]]], folder: Path) -> C
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 times = process.cpu_times()
                 seconds[process] = times.user + times.system
-                peak = max(peak, int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]))
+                peak = max(peak, peak_megabytes(process.pid))
         time.sleep(0.02)
-    return Cost(sum(seconds.values()), peak / 1024, log.read_text())
+    return Cost(sum(seconds.values()), peak, log.read_text())
 
 
 def plainly(arguments: list[str], processes: int, folder: Path, env: dict[str, str] = ENV) -> Cost:

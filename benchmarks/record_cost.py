@@ -1,44 +1,62 @@
-"""The CPU time of a step under `record`, against a plain one, and the probe's memory."""
+"""The CPU time of a step under `record`, against a plain one, and the probe's memory.
 
-import re
+The two processes take turns, so that a machine whose speed drifts slows both alike.
+"""
+
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from common import ENV, plainly
+from common import ENV, peak_megabytes
 
 from samerun.inject.job import environment
 
 SCRIPT = """
-import sys, time, torch
+import itertools, sys, time, torch
 from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
 if sys.argv[1] == "distilgpt2":
     from transformers import AutoModelForCausalLM
-    model, steps, warm_up = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train(), 8, 2
-    loader = DataLoader(TensorDataset(torch.randint(50_000, (2 * steps, 64))), 2)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    loader = DataLoader(TensorDataset(torch.randint(50_000, (400, 64))), 4)
     loss_of = lambda x: model(x, labels=x).loss
 else:
-    steps, warm_up = 20_000, 2
     model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 1))
-    loader = DataLoader(TensorDataset(torch.randn(32 * steps, 32)), 32, shuffle=True)
+    loader = DataLoader(TensorDataset(torch.randn(700_000, 32)), 32, shuffle=True)
     loss_of = lambda x: model(x).square().mean()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-for step, (x,) in enumerate(loader):
-    if step == warm_up:
-        start = time.process_time()
-    loss_of(x).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-print("ms a step:", 1000 * (time.process_time() - start) / (steps - warm_up))
+batches = iter(loader)
+for steps in sys.stdin:
+    start = time.process_time()
+    for (x,) in itertools.islice(batches, int(steps)):
+        loss_of(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print(time.process_time() - start, flush=True)
 """
 
-for model in ("tiny MLP", "distilgpt2"):
+
+def take_turn(process: subprocess.Popen[str], steps: int) -> float:
+    print(steps, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+for model, turns, steps in (("tiny MLP", 200, 100), ("distilgpt2", 16, 1)):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "train.py").write_text(SCRIPT)
         probed = environment({"samerun.probe": {"folder": str(folder / "record")}}, ENV)
-        costs = [plainly(["train.py", model], 1, folder, env) for env in (ENV, probed)]
-        plain, recorded = (float(re.findall(r"ms a step: (\S+)", cost.output)[0]) for cost in costs)
-        extra = costs[1].peak_megabytes - costs[0].peak_megabytes
-        print(f"{model}: {recorded:.3g} ms a step against {plain:.3g}, ratio {recorded / plain:.3f}; {extra:+.0f} MB")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        sides = [
+            subprocess.Popen([sys.executable, "train.py", model], cwd=folder, env=e, **pipes) for e in (ENV, probed)
+        ]
+        for side in sides:
+            take_turn(side, 2)
+        times = [[take_turn(side, steps) for side in sides] for _ in range(turns)]
+        plain, recorded = (1000 * sum(column) / (turns * steps) for column in zip(*times, strict=True))
+        extra = peak_megabytes(sides[1].pid) - peak_megabytes(sides[0].pid)
+        for side in sides:
+            side.communicate()
+        print(f"{model}: {recorded:.4g} ms a step against {plain:.4g}, ratio {recorded / plain:.3f}; {extra:+.0f} MB")

@@ -1,6 +1,5 @@
 """Find the user's own lines on the call stack."""
 
-import functools
 import itertools
 import sys
 import sysconfig
@@ -16,6 +15,7 @@ _FRAMEWORKS = (
     *("ray", "torch", "torch_xla", "torchmetrics", "torchvision", "transformers"),
 )
 _DEPTH = 4
+_MOST_FRAMES = 8192
 
 
 class Frame(NamedTuple):
@@ -30,15 +30,20 @@ class Frame(NamedTuple):
 Stack = tuple[Frame, ...]
 
 _is_users: dict[str, bool] = {}
+# By the code's id and the instruction, since hashing code takes as long as it is. The code is kept, so its id holds.
+_frames: dict[tuple[int, int], tuple[CodeType, Frame]] = {}
 
 
 def user_stack(skip_constructors_of: object = None) -> Stack:
     """The innermost few frames that are in the user's code."""
     found: list[Frame] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(found) < _DEPTH:
-        if is_users(frame) and not _constructs(frame, skip_constructors_of):
-            found.append(_describe(frame.f_code, frame.f_code.co_filename, frame.f_lasti, frame.f_lineno))
+    while frame is not None:
+        known = _is_users.get(frame.f_code.co_filename)
+        if (known or (known is None and is_users(frame))) and not _constructs(frame, skip_constructors_of):
+            found.append(_described(frame))
+            if len(found) == _DEPTH:
+                break
         frame = frame.f_back
     return tuple(found)
 
@@ -81,11 +86,21 @@ def _constructs(frame: FrameType, instance: object) -> bool:
     return frame.f_locals.get(code.co_varnames[0]) is instance
 
 
-@functools.lru_cache(maxsize=8192)
-def _describe(code: CodeType, file: str, instruction: int, line: int | None) -> Frame:
+def _described(frame: FrameType) -> Frame:
+    code = frame.f_code
+    key = id(code), frame.f_lasti
+    known = _frames.get(key)
+    if known is None:
+        if len(_frames) >= _MOST_FRAMES:
+            _frames.clear()
+        known = _frames[key] = code, _describe(code, frame.f_lasti, frame.f_lineno)
+    return known[1]
+
+
+def _describe(code: CodeType, instruction: int, line: int | None) -> Frame:
     column = end_column = None
     if hasattr(code, "co_positions"):
         first, last, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None), (None,) * 4)
         if first == line:
             column, end_column = start, end if last == first else None
-    return Frame(str(Path(file).absolute()), line or code.co_firstlineno, code.co_name, column, end_column)
+    return Frame(str(Path(code.co_filename).absolute()), line or code.co_firstlineno, code.co_name, column, end_column)

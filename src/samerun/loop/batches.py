@@ -132,8 +132,9 @@ class Feed:
 
     def forward_loose(self, inputs: list[Tensor], stack: Stack) -> None:
         """Keep a model's inputs, in case that no loader accounts for the next backward pass."""
-        rows = rows_of([tensor for tensor in inputs if not tensor.requires_grad])
-        if not rows or any(source.queue and source.queue[0].use != "waiting" for source in self.passes):
+        if any(source.queue and source.queue[0].use != "waiting" for source in self.passes):
+            return
+        if not (rows := rows_of([tensor for tensor in inputs if not tensor.requires_grad])):
             return
         if self._loose is None or self._loose.size != len(rows[0]):
             self._loose = Batch(len(rows[0]), shape=tuple(rows[0].shape), stack=stack)

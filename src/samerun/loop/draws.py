@@ -5,6 +5,7 @@ operator and turns off nn.Transformer's fast path, which changes results.
 """
 
 import functools
+import math
 import random
 import sys
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from samerun.inject.frames import is_standard_library
 from samerun.inject.imports import when_imported
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import generators
-from samerun.loop.signals import thread
+from samerun.loop.signals import position, thread
 
 Kind = Literal["dropout", "noise", "choice", "permutation"]
 
@@ -90,7 +91,13 @@ class Draw:
 handlers: list[tuple[Layer, Callable[[Draw, Callable[[], Any]], Any]]] = []
 
 
-def handle(layer: Layer, handler: Callable[[Draw, Callable[[], Any]], Any]) -> None:
+_followed_until: float = 0
+
+
+def handle(layer: Layer, handler: Callable[[Draw, Callable[[], Any]], Any], until: float = math.inf) -> None:
+    """After `until` backward passes, the handler only needs permutations and the draws in a loader."""
+    global _followed_until
+    _followed_until = max(_followed_until, until)
     handlers.append((layer, handler))
     handlers.sort(key=lambda pair: pair[0])
 
@@ -143,6 +150,8 @@ def _handler(library: Any, name: str, kind: Kind, generator: Any = None) -> Call
 
     def handler(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or thread.drawing:
+            return call(*args, **kwargs)
+        if position().backwards >= _followed_until and kind != "permutation" and thread.fetch is None:
             return call(*args, **kwargs)
         caller = sys._getframe(2)
         own = generator if generator is not None or library == "torch" else args[0]

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun.inject.frames import Stack, is_users, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.batches import Batch, Pass, feed, rows_of
+from samerun.loop.identity import ByIdentity
 from samerun.loop.signals import PerReplica, Signal, contained, thread
 from samerun.loop.tensors import tensors_in
 
@@ -74,7 +75,7 @@ ends_early: list[Callable[[Pass], bool]] = []
 
 _built_at = WeakIdKeyDictionary()
 _built_for: dict[tuple[int, type], Stack] = {}
-_sources = WeakIdKeyDictionary()
+_sources: ByIdentity[Pass | _Outer] = ByIdentity()
 _outers: PerReplica[list[_Outer]] = PerReplica(list)
 
 
@@ -134,9 +135,7 @@ def _restart_iterator(call: Call, iterator: Any, /, loader: Any, first_iter: boo
 def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
     if not isinstance(fetcher.collate_fn, _Collate):
         return call(fetcher, index)
-    listed = index.tolist() if hasattr(index, "tolist") else index
-    numbered = isinstance(listed, list) and all(map(_is_number, listed))
-    fetch = Fetch([int(i) for i in listed] if numbered else None, fetcher.auto_collation)
+    fetch = Fetch(_numbers(index), fetcher.auto_collation)
     outer, thread.fetch = thread.fetch, fetch
     try:
         fetch.data = call(fetcher, index)
@@ -145,19 +144,25 @@ def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
     return fetch
 
 
-def _is_number(index: Any) -> bool:
-    return type(index) is int or isinstance(index, numbers.Integral) or getattr(index, "ndim", None) == 0
+def _numbers(index: Any) -> list[int] | None:
+    listed = index.tolist() if hasattr(index, "tolist") else index
+    if not isinstance(listed, list):
+        return None
+    if set(map(type, listed)) == {int}:
+        return listed.copy()
+    numbered = all(isinstance(one, numbers.Integral) or getattr(one, "ndim", None) == 0 for one in listed)
+    return list(map(int, listed)) if numbered else None
 
 
 def _next(call: Call, iterator: Any, /) -> Any:
-    owner: Pass | _Outer | None = _sources.get(iterator)
+    owner = _sources.get(iterator)
     if owner is None:
         return call(iterator)
     source = owner.source if isinstance(owner, _Outer) else owner
     try:
         if owner is source:
             feed().asking(source)
-        if any(asked(source) for asked in ends_early):
+        if ends_early and any(asked(source) for asked in ends_early):
             raise StopIteration
         fetch = call(iterator)
     except StopIteration:
@@ -175,7 +180,7 @@ def _next(call: Call, iterator: Any, /) -> Any:
 
 
 def source_of(iterator: Any) -> Pass | None:
-    owner: Pass | _Outer | None = _sources.get(iterator)
+    owner = _sources.get(iterator)
     return owner.source if isinstance(owner, _Outer) else owner
 
 

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop.identity import ByIdentity
 from samerun.loop.signals import PerReplica, thread
 
 # Class name -> the attribute that holds what it wraps. By name, so that nothing is imported for it.
@@ -59,7 +60,7 @@ class Model:
 
 
 _births = WeakIdKeyDictionary()
-_models = WeakIdKeyDictionary()
+_models: ByIdentity[Model | None] = ByIdentity()
 _order = itertools.count()
 _roots: PerReplica[dict[int, Model]] = PerReplica(dict)
 
@@ -76,7 +77,7 @@ def known_models() -> list[Model]:
 def model_of(module: nn.Module) -> Model | None:
     """None for a module that holds no weights, such as a loss."""
     try:
-        return _models[module]  # type: ignore[no-any-return]
+        return _models[module]
     except KeyError:
         model = _models[module] = _adopt(module) if next(module.parameters(), None) is not None else None
         return model

@@ -80,7 +80,7 @@ def _begin_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     model = None if in_backward() or is_replica(module) else model_of(module)
     if model is None:
         return None
-    inputs = [*tensors_in(args), *tensors_in(kwargs)]
+    inputs = [*tensors_in(args), *(tensors_in(kwargs) if kwargs else ())]
     forward = Forward(module, model, inputs, torch.is_grad_enabled(), user_stack())
     tensors = [tensor for _, tensor in inputs]
     feed().forward(tensors, training=forward.with_gradients and module.training)

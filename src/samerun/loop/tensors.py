@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _DEEPEST = 6
+_SEQUENCES = (list, tuple)
 
 
 def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -17,12 +18,16 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str
     if isinstance(value, Tensor):
         yield path, value
     elif depth < _DEEPEST:
-        for key, child in children(value):
-            yield from tensors_in(child, f"{path}.{key}" if path else str(key), depth + 1)
+        for key, child in enumerate(value) if type(value) in _SEQUENCES else children(value):
+            name = f"{path}.{key}" if path else str(key)
+            if type(child) is Tensor:
+                yield name, child
+            else:
+                yield from tensors_in(child, name, depth + 1)
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return list(enumerate(value))
     if isinstance(value, Mapping):
         return list(value.items())

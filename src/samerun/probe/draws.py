@@ -34,6 +34,8 @@ class _Window:
 
 
 def _observe(draw: Draw, proceed: Callable[[], Any]) -> Any:
+    if draw.kind != "permutation" and thread.fetch is None and position().backwards >= _MOST_WINDOWS:
+        return proceed()
     event = _before(draw)
     result = proceed()
     if event is not None:
@@ -45,8 +47,8 @@ def _observe(draw: Draw, proceed: Callable[[], Any]) -> Any:
 def _before(draw: Draw) -> schema.Draws | None:
     window, here = recorder().state(_Window), position()
     if thread.fetch is None and here.backwards >= _MOST_WINDOWS:
-        window.permutations += draw.kind == "permutation"
-        if draw.kind != "permutation" or window.permutations > _MOST_PERMUTATIONS:
+        window.permutations += 1
+        if window.permutations > _MOST_PERMUTATIONS:
             return None
     if steps.in_backward() or (here.stepping and here.micro_batch and draw.kind != "dropout"):
         return None
@@ -118,11 +120,12 @@ def fetch_draws(notes: dict[str, Any]) -> list[schema.Draws]:
 @guarded
 def _close_window() -> None:
     window = recorder().state(_Window)
-    for event in _events(window.noted):
-        recorder().add(event)
-    window.noted, window.by_line = {}, {}
+    if window.noted or window.by_line:
+        for event in _events(window.noted):
+            recorder().add(event)
+        window.noted, window.by_line = {}, {}
 
 
 def install() -> None:
-    draws.handle(Layer.PROBE, _observe)
+    draws.handle(Layer.PROBE, _observe, until=_MOST_WINDOWS)
     steps.backward_begins.connect(_close_window)

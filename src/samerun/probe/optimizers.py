@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun.inject.frames import user_stack
+from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import models, steps
+from samerun.loop.identity import ByIdentity
 from samerun.probe import weights
 from samerun.probe.recorder import guarded, recorder
 from samerun.record import schema
@@ -24,7 +24,7 @@ _FRAMEWORKS = {
 }
 
 _optimizers: list[weakref.ref[Optimizer]] = []
-_schedulers = WeakIdKeyDictionary()
+_schedulers: ByIdentity[tuple[weakref.ref[Any], Stack]] = ByIdentity()
 
 
 def _frameworks() -> list[str]:
@@ -77,10 +77,10 @@ def _settings(optimizer: Optimizer) -> dict[str, float]:
 
 def scheduler_of(optimizer: Optimizer) -> tuple[Any, schema.Scheduler] | None:
     """The newest one, which is the outermost where schedulers are chained."""
-    scheduler, stack = _schedulers.get(optimizer, (lambda: None, ()))
-    if scheduler() is None:
+    known = _schedulers.get(optimizer)
+    if known is None or (scheduler := known[0]()) is None:
         return None
-    return scheduler(), schema.Scheduler(0, type(scheduler()).__name__, recorder().site(stack))
+    return scheduler, schema.Scheduler(0, type(scheduler).__name__, recorder().site(known[1]))
 
 
 @guarded

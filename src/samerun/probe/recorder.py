@@ -54,6 +54,9 @@ def _number(variable: str) -> int | None:
 
 
 class Recorder:
+    # Spares every observation a look-up.
+    any_is_off = False
+
     def __init__(self) -> None:
         self.status = schema.Status()
         self.off = False
@@ -71,17 +74,19 @@ class Recorder:
 
     def state(self, kind: type[T]) -> T:
         """A part of the probe keeps its state here, so that a forked child starts without it."""
-        if kind not in self._states:
-            self._states[kind] = kind()
-        return self._states[kind]  # type: ignore[no-any-return]
+        try:
+            return self._states[kind]  # type: ignore[no-any-return]
+        except KeyError:
+            return self._states.setdefault(kind, kind())  # type: ignore[no-any-return]
 
     def site(self, stack: Stack) -> int:
-        if stack not in self._sites:
+        number = self._sites.get(stack)
+        if number is None:
             if not stack or len(self._sites) >= _MOST_SITES:
                 return schema.NO_SITE
-            self._sites[stack] = len(self._sites)
-            self.add(schema.Site(self._sites[stack], list(stack)))
-        return self._sites[stack]
+            number = self._sites[stack] = len(self._sites)
+            self.add(schema.Site(number, list(stack)))
+        return number
 
     def add(self, event: schema.Event) -> None:
         if self._writer is None:
@@ -148,7 +153,7 @@ class Recorder:
 
     def give_up(self, error: Exception) -> None:
         """Training goes on without the probe."""
-        self.off = True
+        self.off = Recorder.any_is_off = True
         reason = f"{type(error).__name__}: {error.strerror}" if isinstance(error, OSError) else type(error).__name__
         print(f"samerun: recording stopped in process {os.getpid()} ({reason}); training goes on", file=sys.stderr)
         if options.checking:
@@ -173,7 +178,7 @@ def guarded(observe: Callable[P, T]) -> Callable[P, T | None]:
 
     @functools.wraps(observe)
     def safely(*args: P.args, **kwargs: P.kwargs) -> T | None:
-        if recorder().off:
+        if Recorder.any_is_off and recorder().off:
             return None
         try:
             return observe(*args, **kwargs)

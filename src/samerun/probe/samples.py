@@ -116,7 +116,7 @@ def _delivered(batch: Batch) -> None:
     in_pass = record.state(_Seen).in_pass
     if batch.source is not None and batch.source.number in in_pass:
         in_pass[batch.source.number] += batch.size
-    if record.is_open and record.status.batches % 16 == 0:
+    if record.status.batches % 16 == 0 and record.is_open:
         record.sync()
 
 
@@ -125,7 +125,7 @@ def write(batch: Batch, training: bool) -> None:
     seen = record.state(_Seen)
     if source is not None and source.number not in seen.in_pass:
         return
-    if _is_full(training) and (source is None or source.number in seen.recorded):
+    if seen.samples[training] >= _MOST_SAMPLES[training] and (source is None or source.number in seen.recorded):
         return
     event = schema.Samples(
         source=source.number if source else None,

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.loop import clipping, steps
 from samerun.loop.batches import feed
+from samerun.loop.identity import ByIdentity
 from samerun.loop.signals import position
 from samerun.probe import optimizers
 from samerun.probe.measures import Measurement
@@ -38,7 +38,7 @@ class Followed:
 
 class _Steps:
     def __init__(self) -> None:
-        self.followed = WeakIdKeyDictionary()
+        self.followed: ByIdentity[Followed] = ByIdentity()
         self.count = 0
         self.measurement: Measurement | None = None
         self.clip: tuple[Any, schema.Clip] | None = None
@@ -67,7 +67,7 @@ def _before(optimizer: Optimizer) -> None:
 def _after(optimizer: Optimizer) -> None:
     record, here = recorder(), position()
     state = record.state(_Steps)
-    followed: Followed = state.followed[optimizer]
+    followed = state.followed[optimizer]
     step = schema.Step(
         index=here.steps,
         optimizer=followed.number,
@@ -104,8 +104,7 @@ def _read_clip(step: schema.Step, norm: Any, clip: schema.Clip) -> None:
 
 
 def followed(optimizer: Optimizer) -> Followed | None:
-    found: Followed | None = recorder().state(_Steps).followed.get(optimizer)
-    return found
+    return recorder().state(_Steps).followed.get(optimizer)
 
 
 def left_out_from(count: int) -> int:
@@ -151,9 +150,9 @@ def _wrapper_called(wrapper: nn.Module) -> None:
 
 
 def _forward(forward: steps.Forward) -> None:
-    state = recorder().state(_Steps)
-    if forward.with_gradients and not state.forward:
-        state.forward = forward.stack
+    if forward.with_gradients and position().backwards < _DESCRIBED_BACKWARDS:
+        state = recorder().state(_Steps)
+        state.forward = state.forward or forward.stack
 
 
 @guarded

@@ -52,7 +52,13 @@ class Writer:
             frame = frame[os.write(self._file, frame) :]
 
     def set_status(self, status: Status) -> None:
-        os.pwrite(self._file, json.dumps(vars(status)).encode().ljust(STATUS_WIDTH - 1), self._status_at)
+        # Twice in every step, so not through `json`. Its strings are samerun's own words, and need no escaping.
+        text = (
+            f'{{"steps":{status.steps},"backwards":{status.backwards},"samples":{status.samples},'
+            f'"collectives":{status.collectives},"batches":{status.batches},"inside":"{status.inside}",'
+            f'"site":{status.site},"ended":"{status.ended}"}}'
+        )
+        os.pwrite(self._file, text.encode().ljust(STATUS_WIDTH - 1), self._status_at)
 
     def close(self) -> None:
         os.close(self._file)
