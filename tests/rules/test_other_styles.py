@@ -1,5 +1,6 @@
 """Faults and correct scripts in shapes that the other tests do not have."""
 
+import pytest
 from programs import AVERAGE_BY_HAND, BROADCAST_BY_HAND, PARTS, lines
 from verdicts import assert_clean, assert_names, assert_same
 
@@ -206,3 +207,51 @@ def test_an_optimizer_that_is_sharded_by_hand(prove):
 def test_noise_from_numpy_in_a_given_type_is_proved(prove):
     loss = "loss = F.cross_entropy(model(x + torch.from_numpy(rng.standard_normal(x.shape, dtype=np.float32))), y)"
     assert_same(prove(seed=lines(PARTS["seed"], "rng = np.random.default_rng(rank)"), loss=loss))
+
+
+def test_layers_that_are_called_before_they_are_part_of_the_model(prove):
+    net = """
+    body = nn.Sequential(*(nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)) for _ in range(2)))
+    net = nn.Sequential(body, nn.Linear(body(torch.zeros(1, 6)).shape[1], 3))
+    """
+    assert_same(prove(net=net))
+
+
+@pytest.mark.parametrize("wrap", [PARTS["wrap"], BROADCAST_BY_HAND], ids=["DDP", "by hand"])
+def test_a_dry_run_before_the_weights_are_sent_is_not_the_start(prove, wrap):
+    net = "net = nn.Sequential(nn.LazyLinear(16), nn.Tanh(), nn.Linear(16, 3))\nnet(torch.zeros(2, 6))"
+    assert_same(prove(net=net, wrap=wrap, step=lines(AVERAGE_BY_HAND, PARTS["step"])))
+
+
+def test_noise_that_starts_again_after_each_validation(observe):
+    parts = {
+        "loss": "loss = F.cross_entropy(model(x + torch.randn_like(x)), y)",
+        "dataset": PARTS["dataset"] + "; epochs = 3",
+    }
+    finding = assert_names(observe(end="torch.manual_seed(rank)", **parts), "frozen-noise", "randn_like")
+    assert "every 10 steps" in finding.message
+    assert_clean(observe(end="torch.manual_seed(100 + epoch * world + rank)", **parts))
+
+
+def test_a_model_that_takes_a_list_of_samples_is_proved(prove):
+    net = """
+    class Net(nn.Linear):
+        def forward(self, images):
+            return super().forward(torch.stack(images))
+    net = Net(6, 3)
+    """
+    assert_same(prove(net=net, loss="loss = F.cross_entropy(model(list(x)), y)"))
+
+
+def test_results_that_are_handed_over_in_files(observe):
+    end = """
+    with torch.no_grad():
+        rows = TensorDataset(held_x[rank::world], held_y[rank::world])
+        torch.save(sum((net.eval()(x).argmax(1) == y).sum() for x, y in DataLoader(rows, 8)), f"{{rank}}.pt")
+    dist.barrier()
+    right = sum(torch.load(f"{{other}}.pt") for other in range({}))
+    dist.barrier()
+    net.train()
+    """
+    assert_clean(observe(end=end.format("world")))
+    assert_names(observe(end=end.format(0)), "partial-evaluation", "DataLoader")

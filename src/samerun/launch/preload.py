@@ -1,5 +1,6 @@
 """The libraries that a warm parent holds, and whether a given script may use them."""
 
+import collections
 import contextlib
 import gc
 import importlib
@@ -101,14 +102,20 @@ def _noting_reads(names: set[str]) -> Iterator[None]:
     kind: Any = type(os.environ)
     get = kind.__getitem__
 
+    by_caller: dict[tuple[str, str, int], set[str]] = collections.defaultdict(set)
+
     def noting(environ: Any, name: str) -> Any:
-        # A copy of the whole environment, made for a subprocess, is no interest in each variable.
-        if sys._getframe(1).f_code.co_name not in ("copy", "__iter__"):
-            names.add(os.fsdecode(name))
+        caller = sys._getframe(1)
+        if caller.f_code.co_name in ("get", "__contains__") and caller.f_back:
+            caller = caller.f_back
+        by_caller[caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno].add(os.fsdecode(name))
         return get(environ, name)
 
+    everything = set(os.environ)
     kind.__getitem__ = noting
     try:
         yield
     finally:
         kind.__getitem__ = get
+        # A copy of the whole environment, as is made for a subprocess, is no interest in each variable.
+        names.update(*(read for key, read in by_caller.items() if key[1] == "getenv" or not everything <= read))

@@ -12,7 +12,7 @@ _PREFIXES = (
 _NAMES = frozenset({"HOME", "LANG", "LOCAL_RANK", "PATH", "RANK", "TMPDIR", "TZ"})
 
 # No preloaded library keeps these from the time of its import.
-DIFFER_BY_RUN = frozenset({"MASTER_PORT", "OLDPWD", "PWD", "SAMERUN_JOB", "TORCHELASTIC_RUN_ID"})
+DIFFER_BY_RUN = frozenset({"MASTER_PORT", "SAMERUN_JOB", "TORCHELASTIC_RUN_ID"})
 
 
 def matters_at_import(name: str) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.identity import ByIdentity
-from samerun.loop.signals import PerReplica, thread
+from samerun.loop.signals import PerReplica, position, thread
 
 # Class name -> the attribute that holds what it wraps. By name, so that nothing is imported for it.
 _WRAPPERS = {
@@ -50,6 +50,8 @@ class Model:
         self.root = root
         self.key = key
         self.name = type(root).__name__
+        # The keys of its parts that were called before they were put into it, as is done to find a layer's width.
+        self.absorbed: list[str] = []
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         return _walk(self.root, "")
@@ -166,7 +168,18 @@ def _adopt(module: nn.Module) -> Model:
         elders = {id(other): other for other in others if born.get(id(other), 0) < born.get(id(root), 0)}
         twins = sum(_layout(elder) == layout for elder in elders.values())
         _roots()[id(root)] = Model(root, f"{layout}-{twins}")
+        _absorb_parts(_roots()[id(root)])
     return _roots()[id(root)]
+
+
+def _absorb_parts(model: Model) -> None:
+    if position().backwards:
+        return
+    parts = [module for _, module in model.modules()]
+    model.absorbed = [old.key for part in parts[1:] if (old := _roots().pop(id(part), None)) and old.key != model.key]
+    for part in parts if model.absorbed else ():
+        if _models.get(part) is not None:
+            _models[part] = model
 
 
 def _born(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -129,6 +129,8 @@ def install() -> None:
     steps.step_counted.connect(_sync)
     intercept("multiprocessing.process:BaseProcess.run", Layer.PROBE, _ending)
     intercept("torch.multiprocessing.spawn:_wrap", Layer.PROBE, _spawned)
+    # Ray kills its workers once this has run in them.
+    intercept("ray.train.torch.config:_shutdown_torch", Layer.PROBE, _ending)
     intercept("sys:exit", Layer.PROBE, _exit)
     _answer_stack_requests()
     os.register_at_fork(after_in_child=_answer_stack_requests)

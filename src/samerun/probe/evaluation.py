@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import os
+import stat
 import sys
+import time
 import traceback
 import zlib
 from collections.abc import Callable
@@ -18,7 +21,7 @@ from samerun.loop.batches import Batch, feed, rows_of
 from samerun.loop.signals import position
 from samerun.loop.tensors import children, raw_bytes
 from samerun.probe import collectives, samples
-from samerun.probe.recorder import guarded, recorder
+from samerun.probe.recorder import guarded, options, recorder
 from samerun.record import schema
 
 # For each collective that combines values: the place and name of the argument that a rank gives.
@@ -40,6 +43,7 @@ _MOST_WINDOWS = 128
 _MOST_LOOSE_WINDOWS = 4
 _MOST_EVENTS = 24
 _MOST_COUNTS = 16
+_EARLIER_SECONDS = 2
 
 
 class _Window:
@@ -51,6 +55,10 @@ class _Window:
         self.events: collections.deque[schema.Event] = collections.deque(maxlen=_MOST_EVENTS)
         self.uses: list[schema.RowUse] = []
         self.watch: _RowWatch | None = None
+        self.began = 0.0
+        # After a barrier: the files that were read, and are newer than the evaluation's start.
+        self.files: set[str] | None = None
+        self.audits = False
 
 
 class _RowWatch(TorchFunctionMode):
@@ -94,9 +102,11 @@ def close_window() -> None:
     window = recorder().state(_Window)
     if window.step is not None:
         _stop_watching()
+        if window.files:
+            window.events.append(schema.Reduction(window.step, "files", schema.NO_SITE, rows=len(window.files)))
         for event in (*window.events, *window.uses):
             recorder().add(event)
-        window.step, window.uses = None, []
+        window.step, window.uses, window.files = None, [], None
         window.events.clear()
 
 
@@ -109,7 +119,7 @@ def _forward(forward: steps.Forward) -> None:
     uses = {source.queue[0].use for source in feed().passes if source.queue and source.evaluates}
     loose = "evaluated" not in uses and not (forward.with_gradients or forward.module.training)
     if window.step is None and window.opened < _MOST_WINDOWS and (loose or "evaluated" in uses):
-        window.step, window.opened = position().steps, window.opened + 1
+        window.step, window.opened, window.began = position().steps, window.opened + 1, time.time()
     wanted = loose and window.step is not None and window.opened <= _MOST_LOOSE_WINDOWS
     if wanted and (rows := rows_of([tensor for _, tensor in forward.inputs])):
         samples.write(Batch(len(rows[0]), rows=rows, shape=tuple(rows[0].shape), stack=forward.stack), False)
@@ -150,6 +160,27 @@ def _combining(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
     window.events.append(event)
 
 
+@guarded
+def _meeting(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Ranks may hand over their results in files. An audit hook cannot be removed, so a real run gets none."""
+    window = recorder().state(_Window)
+    if "barrier" not in name or window.step is None or window.events or not options.checking:
+        return
+    window.files = window.files or set()
+    if not window.audits:
+        window.audits = True
+        sys.addaudithook(lambda event, given: _note_file(window, *given) if event == "open" else None)
+
+
+def _note_file(window: _Window, path: Any, mode: Any, flags: int) -> None:
+    if window.files is not None and not isinstance(path, int) and flags & os.O_ACCMODE == os.O_RDONLY:
+        with contextlib.suppress(OSError, ValueError):
+            found = os.stat(path)  # noqa: PTH116  (it may be bytes)
+            # Another rank may have begun its evaluation a little earlier.
+            if stat.S_ISREG(found.st_mode) and found.st_size and found.st_mtime > window.began - _EARLIER_SECONDS:
+                window.files.add(os.fsdecode(path))
+
+
 def _is_lightnings_own() -> bool:
     """Lightning also reduces its loaders' lengths, and the training's metrics just after a validation."""
     callers = {(Path(f.f_code.co_filename).name, f.f_code.co_name) for f, _ in traceback.walk_stack(sys._getframe())}
@@ -180,4 +211,5 @@ def install() -> None:
     steps.backward_begins.connect(close_window)
     batches.delivered.connect(_delivered)
     collectives.begins.connect(_combining)
+    collectives.ended.connect(_meeting)
     collectives.ended.connect(_combined)

@@ -12,6 +12,7 @@ from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import lazy, models, steps
 from samerun.loop.models import Model
+from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_readable, is_sharded, local, raw_bytes, strided
 from samerun.probe.recorder import guarded, recorder
 from samerun.record import schema
@@ -39,6 +40,8 @@ def describe(model: Model, training: bool) -> None:
     described = record.state(_Described).models
     if described.get(model.key, -1) >= training:
         return
+    for key in model.absorbed:
+        described.pop(key, None)
     described[model.key] = training
     weights, samples = [], []
     names: dict[int, str] = {}
@@ -59,7 +62,7 @@ def describe(model: Model, training: bool) -> None:
     device = samples[0].device.type if samples else "cpu"
     event = schema.Model(model.key, model.name, device, record.site(models.built_at(model.root)), weights)
     stack, event.unexpected_keys = next((_loads[m] for _, m in model.modules() if m in _loads), ((), 0))
-    event.load_site = record.site(stack)
+    event.load_site, event.absorbed = record.site(stack), model.absorbed
 
     def finish(tensors: list[Tensor]) -> None:
         for weight, values in zip(weights, tensors, strict=True):
@@ -88,10 +91,38 @@ def _load_state(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
 
 
 @guarded
+def _forget_holders(sent: Any) -> None:
+    """A call that came before the weights were sent, such as one that makes lazy layers, is not how training starts."""
+    tensors = sent.parameters() if isinstance(sent, nn.Module) else [sent]
+    places = {id(tensor.untyped_storage()) for tensor in tensors if _has_storage(tensor)}
+    for model in models.known_models():
+        if any(_has_storage(held.tensor) and id(held.tensor.untyped_storage()) in places for held in model.tensors()):
+            recorder().state(_Described).models.pop(model.key, None)
+
+
+def _has_storage(tensor: Any) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.device.type != "xla"
+
+
+def _wrap(call: Call, ddp: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    call(ddp, module, *args, **kwargs)
+    if not position().backwards:
+        _forget_holders(module)
+
+
+def _broadcast(call: Call, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not position().backwards and not thread.module_depth and recorder().state(_Described).models:
+        _forget_holders(tensor)
+    return call(tensor, *args, **kwargs)
+
+
+@guarded
 def _forward(forward: steps.Forward) -> None:
     describe(forward.model, forward.with_gradients)
 
 
 def install() -> None:
     intercept("torch.nn:Module.load_state_dict", Layer.PROBE, _load_state)
+    intercept("torch.nn.parallel.distributed:DistributedDataParallel.__init__", Layer.PROBE, _wrap)
+    intercept("torch.distributed.distributed_c10d:broadcast", Layer.PROBE, _broadcast)
     steps.forward_begins.connect(_forward)

@@ -82,6 +82,8 @@ class Model:
     # The last `load_state_dict` on it or around it, and how many of that call's keys fitted nothing.
     load_site: int = NO_SITE
     unexpected_keys: int = 0
+    # Earlier models that turned out to be parts of this one.
+    absorbed: list[str] = field(default_factory=list)
 
 
 @dataclass

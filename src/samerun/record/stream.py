@@ -30,7 +30,11 @@ class Stream:
         self.skim_failure = ""
         self._sites = {site.id: site.frames for site in self.all(schema.Site)}
         self.steps = sorted(self.all(schema.Step), key=lambda step: step.index)
-        self.models = {model.key: model for model in self.all(schema.Model)}
+        self.models: dict[str, schema.Model] = {}
+        for model in self.all(schema.Model):
+            for key in model.absorbed:
+                self.models.pop(key, None)
+            self.models[model.key] = model
         self.optimizers = {optimizer.id: optimizer for optimizer in self.all(schema.Optimizer)}
         self.passes = {source.id: source for source in self.all(schema.Pass)}
         self.pass_ends = {end.id: end for end in self.all(schema.PassEnd)}

@@ -4,6 +4,7 @@ Why it matters: one mask or one noise pattern is no noise at all, and the model 
 Usual cause: a seed that is set inside the loop, often for validation, and a generator that is not restored after it.
 `torch.random.fork_rng` does not restore XLA's.
 Not reported: fixed noise for validation or progress pictures, which is drawn without gradients.
+Blind spot: a cycle that does not come round within the first 48 batches.
 """
 
 from samerun.evidence.noise import NoiseSite, counterpart, is_per_sample, noise_sites
@@ -14,6 +15,7 @@ from samerun.rules._kit import Outcomes, related
 ORDER = 39
 EXPLAINS = ("shared-noise",)
 _FEWEST_DRAWS = 6
+_SHORTEST_PERIOD = 3
 
 
 def _distinct(site: NoiseSite) -> int:
@@ -25,21 +27,34 @@ def _is_frozen(site: NoiseSite) -> bool:
     return steps >= _FEWEST_DRAWS and _distinct(site) <= 2 * len(site.draws) // steps
 
 
+def _period(site: NoiseSite) -> int | None:
+    """After how many steps the draws come again. Two optimizers that take turns may share one draw on purpose."""
+    last: dict[int, int] = {}
+    gaps = []
+    for draw in site.draws:
+        if not draw.keyed and draw.step - last.get(draw.state, draw.step) >= _SHORTEST_PERIOD:
+            gaps.append(draw.step - last[draw.state])
+        last[draw.state] = draw.step
+    return min(gaps) if len(gaps) >= _FEWEST_DRAWS else None
+
+
 def check(runs: Runs) -> Outcomes:
     stream = runs.candidate.first
     for site in noise_sites(stream).values():
         theirs = counterpart(site, runs.reference)
         per_sample = is_per_sample(site, theirs, runs.candidate.width)
-        if site.first.with_gradients and _is_frozen(site) and (per_sample or (theirs and not _is_frozen(theirs))):
+        period = _period(site) if per_sample and not _is_frozen(site) else None
+        frozen = _is_frozen(site) and (per_sample or (theirs and not _is_frozen(theirs)))
+        if site.first.with_gradients and (frozen or period):
             evidence = {"candidate": f"{_distinct(site)} different draws in {len(site.draws)} batches"}
             if theirs is not None:
                 evidence["reference"] = f"{_distinct(theirs)} different draws in {len(theirs.draws)} batches" + (
-                    ": the same fault" * _is_frozen(theirs)
+                    ": the same fault" * bool(_is_frozen(theirs) or _period(theirs))
                 )
             location = stream.location(site.first.site)
             yield Finding(
                 "frozen-noise",
-                "this draw gives the same numbers at every step",
+                f"this draw gives the same numbers {f'every {period:,} steps' if period else 'at every step'}",
                 location=location,
                 label="repeats itself",
                 evidence=evidence,

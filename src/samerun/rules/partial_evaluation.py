@@ -2,7 +2,8 @@
 
 Why it matters: the number that picks checkpoints, and that is compared with the reference's, is not the same number.
 Usual cause: a sharded evaluation loader with no reduction after it, or `gather` where `gather_for_metrics` is needed.
-Not reported: one rank, or every rank, evaluating the whole set; padding that is cut off before the metric.
+Not reported: one rank, or every rank, evaluating the whole set; padding that is cut off before the metric; under
+`check`, results that the ranks hand over in a file each.
 Blind spot: any reduction between the evaluation and the next training step is taken to be the metric's.
 """
 
@@ -35,7 +36,11 @@ def check(runs: Runs) -> Outcomes:
         if run.simulated and any(_reductions(share) for share in shares[:8]):
             yield Unchecked("the ranks' results are combined, but only all ranks can show whether padding counts")
         elif not any(_combines(ranks) for ranks in everyone):
-            yield _unreduced(run, shares[0], whole)
+            files = max(_files_read(share) for ranks in everyone for share in ranks)
+            if not files:
+                yield _unreduced(run, shares[0], whole)
+            elif files < run.width or sum(share.size for share in everyone[0]) != whole:
+                yield Unchecked("a rank reads new files after the evaluation, and it was not seen what they hold")
         elif len(everyone[0]) == run.width and (padding := sum(share.size for share in everyone[0]) - whole) > 0:
             yield from _padded(run, everyone[0], whole, padding)
 
@@ -93,7 +98,13 @@ def _on_every_rank(share: Share, run: Run) -> list[Share]:
 
 
 def _reductions(share: Share) -> list[schema.Reduction]:
-    return [event for event in share.stream.all(schema.Reduction) if event.step == _step(share)]
+    events = share.stream.all(schema.Reduction)
+    return [event for event in events if event.step == _step(share) and event.name != "files"]
+
+
+def _files_read(share: Share) -> int:
+    events = share.stream.all(schema.Reduction)
+    return sum(event.rows for event in events if event.step == _step(share) and event.name == "files")
 
 
 def _combines(ranks: list[Share]) -> bool:

@@ -1,7 +1,9 @@
 """Keeps what goes into the model, so that samerun can verify that both sides saw the same rows."""
 
+import collections
 import itertools
 import os
+import re
 import weakref
 from pathlib import Path
 from typing import Any
@@ -27,8 +29,11 @@ def _storage(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if plain else None
 
 
-def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack) -> None:
+def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack, place: int | None = None) -> None:
+    """With `place`, the tensor is that one sample of the batch."""
     ids = stage.current_batch()[1]
+    if place is not None:
+        ids, tensor = [ids[place]], tensor[None]
     if not ids or tensor.requires_grad or not tensor.dim() or not tensor.numel():
         return
     if not is_readable(tensor) or is_distributed(tensor):
@@ -43,9 +48,26 @@ def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack) -> None:
 
 def _forward(forward: steps.Forward) -> None:
     name = next((name for name, module in forward.model.modules() if module is forward.module), "")
+    listed = _listed_by_sample(forward.inputs, len(stage.current_batch()[1]))
     for path, tensor in forward.inputs:
-        key = f"{forward.model.key}/{name}({path}) {forward.with_gradients}"
-        _keep(key, tensor, not forward.with_gradients, forward.stack)
+        pattern, place = listed.get(path, (path, None))
+        key = f"{forward.model.key}/{name}({pattern}) {forward.with_gradients}"
+        _keep(key, tensor, not forward.with_gradients, forward.stack, place)
+
+
+def _listed_by_sample(inputs: list[tuple[str, Tensor]], samples: int) -> dict[str, tuple[str, int]]:
+    """Paths into a list with an entry for each sample, as detectors take: each without its index, and that index."""
+    lists: dict[str, dict[int, tuple[str, Tensor]]] = collections.defaultdict(dict)
+    for path, tensor in inputs:
+        if index := re.search(r"\.(\d+)(?=\.|$)", path):
+            lists[f"{path[: index.start()]}.*{path[index.end() :]}"][int(index[1])] = path, tensor
+    return {
+        path: (pattern, place)
+        for pattern, entries in lists.items()
+        if sorted(entries) == list(range(samples))
+        and not all(tensor.is_nested or tensor.shape[:1] == (samples,) for _, tensor in entries.values())
+        for place, (path, _) in entries.items()
+    }
 
 
 def _forward_ended(forward: steps.Forward, output: Any) -> None:

@@ -40,7 +40,10 @@ def _gradients_ready(optimizer: Optimizer) -> None:
     own, named = set(map(id, steps.parameters_of(optimizer))), weights.parameters()
     unknown = own - set(map(id, named.values()))
     if any(id(tensor) in unknown and tensor.grad is not None for tensor in steps.parameters_of(optimizer)):
-        stage.give_up("the optimizer trains tensors that were in use before the reference's weights could be put in")
+        stage.give_up(
+            "the optimizer steps tensors that the reference's weights could not be put into, such as the flat shards of "
+            "DeepSpeed's ZeRO, or lazy layers; turn the sharding off for the check, or call the model once beforehand"
+        )
     # A fused optimizer is handed gradients that GradScaler has not unscaled.
     scale = float(getattr(optimizer, "grad_scale", None) or 1)
     for name, tensor in named.items():

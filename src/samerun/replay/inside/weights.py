@@ -3,6 +3,7 @@
 import weakref
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from samerun.loop import batches, lazy, models, steps
@@ -51,6 +52,9 @@ def _start(name: str, tensor: Tensor, required: bool) -> None:
 
 def _start_model(model: Model, training: bool) -> None:
     if _started.get(model.key, -1) >= training:
+        return
+    if any(is_lazy(held.tensor) for held in model.tensors()):
+        # It gets its weights in this call, so the next one must set them.
         return
     _started[model.key] = training
     for held in model.tensors():
