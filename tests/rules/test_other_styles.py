@@ -255,3 +255,22 @@ def test_results_that_are_handed_over_in_files(observe):
     """
     assert_clean(observe(end=end.format("world")))
     assert_names(observe(end=end.format(0)), "partial-evaluation", "DataLoader")
+
+
+def test_a_seed_that_is_set_inside_fork_rng_is_not_the_trainings(observe):
+    seed = "torch.manual_seed(7 + rank)\nwith torch.random.fork_rng(enabled={}):\n    torch.manual_seed(0)"
+    loss = "loss = F.cross_entropy(model(F.dropout(x, 0.2)), y)"
+    assert_clean(observe(seed=seed.format(True), loss=loss))
+    assert_names(observe(seed=seed.format(False), loss=loss), "shared-noise", "manual_seed(0)")
+
+
+def test_a_reduced_training_loss_does_not_stand_for_the_evaluation(observe):
+    end = """
+    with torch.no_grad():
+        rows = TensorDataset(held_x[rank::world], held_y[rank::world])
+        right = sum((net.eval()(x).argmax(1) == y).sum() for x, y in DataLoader(rows, 8))
+    dist.all_reduce(torch.tensor([loss.item(), len(sampler)]))
+    net.train()
+    """
+    assert_names(observe(end=end), "partial-evaluation", "DataLoader")
+    assert_clean(observe(end=lines(end, "dist.all_reduce(right)")))

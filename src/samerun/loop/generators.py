@@ -1,5 +1,7 @@
 """The random generators of torch, numpy and Python: which one a draw uses, and where in its stream it is."""
 
+import collections
+import copy
 import itertools
 import random
 import sys
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
@@ -18,6 +21,7 @@ from samerun.loop.tensors import raw_bytes
 
 _XLA = "xla"
 _MOST_SEEDS = 16
+_MOST_STATES = 64
 
 
 @dataclass
@@ -29,7 +33,7 @@ class Stream:
     drawn: int = 0
 
 
-_streams: dict[Any, Stream] = {}
+_streams: dict[Any, Stream | None] = {}
 _first_seeded_at: dict[int | None, Stack] = {}
 
 
@@ -100,7 +104,31 @@ def _seeding(*kinds: str) -> Callable[..., Any]:
     return handler
 
 
+def _follow_state(kind: str, getter: str, setter: str) -> None:
+    """A state that is put back, as by `fork_rng`, brings back its stream. Any other is of an unknown one."""
+    saved: collections.deque[tuple[Any, Stream | None]] = collections.deque(maxlen=_MOST_STATES)
+
+    def get(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        state = call(*args, **kwargs)
+        if not is_dynamo_compiling():
+            saved.append((state, copy.copy(_streams.get(kind))))
+        return state
+
+    def put(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            state = next(iter((*args, *kwargs.values())), None)
+            _streams[kind] = next((copy.copy(stream) for known, stream in reversed(saved) if known is state), None)
+        return call(*args, **kwargs)
+
+    intercept(getter, Layer.PROBE, get)
+    intercept(setter, Layer.PROBE, put)
+
+
 def install() -> None:
+    _follow_state("cpu", "torch.random:get_rng_state", "torch.random:set_rng_state")
+    _follow_state("cuda", "torch.cuda.random:get_rng_state", "torch.cuda.random:set_rng_state")
+    _follow_state("numpy", "numpy.random:get_state", "numpy.random:set_state")
+    _follow_state("python", "random:getstate", "random:setstate")
     # Importing the compiler puts a wrapper of its own under the first name.
     for target in ("torch:manual_seed", "torch.random:manual_seed"):
         intercept(target, Layer.PROBE, _seeding("cpu", "cuda", "mps"))

@@ -140,7 +140,7 @@ def _same_up_to_offsets(theirs: Loaded, own: Loaded) -> bool:
     if any(array.dtype.kind != "i" for _, array in (*theirs, *own)):
         return False
     counts = [np.concatenate([np.unique(array, return_counts=True)[1] for _, array in side]) for side in (theirs, own)]
-    return np.array_equal(*map(np.sort, counts)) and len(np.unique(counts[0])) + counts[0].max() > 2
+    return np.array_equal(np.sort(counts[0]), np.sort(counts[1])) and len(np.unique(counts[0])) + counts[0].max() > 2
 
 
 def _same_corners(theirs: Loaded, own: Loaded, axis: int) -> bool:

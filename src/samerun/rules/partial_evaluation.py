@@ -4,7 +4,8 @@ Why it matters: the number that picks checkpoints, and that is compared with the
 Usual cause: a sharded evaluation loader with no reduction after it, or `gather` where `gather_for_metrics` is needed.
 Not reported: one rank, or every rank, evaluating the whole set; padding that is cut off before the metric; under
 `check`, results that the ranks hand over in a file each.
-Blind spot: any reduction between the evaluation and the next training step is taken to be the metric's.
+Blind spot: any reduction between the evaluation and the next training step is taken to be the metric's, unless it
+carries the number of training samples.
 """
 
 from samerun.evidence.epochs import Share, contents, shares_by_loader
@@ -110,9 +111,22 @@ def _files_read(share: Share) -> int:
 def _combines(ranks: list[Share]) -> bool:
     """Flags that all ranks agree on, such as whether to stop early, carry no metric."""
     events = [_reductions(share) for share in ranks]
+    if all(_counts_training(event, share) for share, own in zip(ranks, events, strict=True) for event in own):
+        return False
     if any(event.given is None or event.counts for own in events for event in own):
         return True
     return len({tuple(event.given for event in own) for own in events}) > 1 or (len(ranks) == 1 and bool(events[0]))
+
+
+def _counts_training(event: schema.Reduction, share: Share) -> bool:
+    """A meter of the training loss brings its count: the samples since the last evaluation, or in the epoch."""
+    if not event.counts or {share.size, len(share.batches)} & set(event.counts):
+        return False
+    trained = [batch for batch in share.stream.training if batch.step < event.step]
+    since = max((step for other in _like(share, share.stream) if (step := _step(other)) < event.step), default=0)
+    lately = sum(batch.size for batch in trained if batch.step >= since)
+    in_epoch = sum(batch.size for batch in trained if batch.source == trained[-1].source)
+    return not {lately, in_epoch}.isdisjoint(event.counts)
 
 
 def _unreduced(run: Run, share: Share, whole: int) -> Finding:

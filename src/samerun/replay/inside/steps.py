@@ -41,8 +41,8 @@ def _gradients_ready(optimizer: Optimizer) -> None:
     unknown = own - set(map(id, named.values()))
     if any(id(tensor) in unknown and tensor.grad is not None for tensor in steps.parameters_of(optimizer)):
         stage.give_up(
-            "the optimizer steps tensors that the reference's weights could not be put into, such as the flat shards of "
-            "DeepSpeed's ZeRO, or lazy layers; turn the sharding off for the check, or call the model once beforehand"
+            "the optimizer steps tensors that the reference's weights could not be put into; turn DeepSpeed's ZeRO off "
+            "for the check, or call a model with lazy layers once before it trains"
         )
     # A fused optimizer is handed gradients that GradScaler has not unscaled.
     scale = float(getattr(optimizer, "grad_scale", None) or 1)
