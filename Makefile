@@ -5,7 +5,7 @@ XLA_VENV := .venv-xla
 # Without these, importing torch_xla looks for a TPU, and may ask a cloud's metadata service.
 XLA_ON_CPU := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
 
-.PHONY: demo test lint docs bench test-xla
+.PHONY: demo test lint docs bench test-manual test-xla
 
 demo: $(VENV)/ready
 	$(BIN)/samerun demo
@@ -26,7 +26,11 @@ docs: $(VENV)/ready
 
 bench: $(VENV)/ready
 	$(BIN)/python -m compileall -q src
-	set -e; for name in check_cost record_cost record_size report_scale; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in check_cost record_cost record_size report_scale start_up; do $(BIN)/python benchmarks/$$name.py; done
+
+test-manual: $(VENV)/ready
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q tests/manual/test_pages.py
 
 test-xla: $(XLA_VENV)/ready
 	$(XLA_ON_CPU) LD_LIBRARY_PATH="$$($(XLA_VENV)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \

@@ -1,13 +1,12 @@
 import re
-from pathlib import Path
+import shlex
 
 import pytest
+from commands import EXAMPLES, PAGES, ROOT, commands_in
 
+from samerun.cli.app import COMMANDS, parse
 from samerun.rules import explanations
 from samerun.rules.__main__ import reference
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_rule_reference_is_up_to_date():
@@ -28,3 +27,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), flags=re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("line", [c for page in PAGES + EXAMPLES for c in commands_in(page) if c.startswith("samerun")])
+def test_a_command_that_is_shown_parses(line):
+    """`make test-manual` runs them, which takes minutes."""
+    assert parse(shlex.split(line.partition(" > ")[0], comments=True)[1:]).func in COMMANDS

@@ -1,0 +1,44 @@
+"""Runs each page's commands in order, through a shell, in a small project. `make test-manual` runs these."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import EXAMPLES, PAGES, ROOT, commands_in
+
+
+def obstacle(page, command):
+    if "xla" in command:
+        return "it needs torch_xla; `make test-xla` compares the same two devices"
+    if page in EXAMPLES and any(command in commands_in(other) for other in PAGES):
+        return "a page shows the same command"
+    if command.startswith("make "):
+        return "it builds the environment that this test runs in"
+    return None
+
+
+@pytest.fixture
+def project(tmp_path):
+    shutil.copytree(Path(__file__).with_name("project"), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    table = re.search(r"```csv\n(.*?)```", (ROOT / "docs/trials.md").read_text(), flags=re.DOTALL)
+    (tmp_path / "runs.csv").write_text(table[1])
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES + EXAMPLES if commands_in(page)], ids=lambda page: page.name)
+def test_its_commands_run(project, page):
+    commands = [command for command in commands_in(page) if not obstacle(page, command)]
+    if not commands:
+        pytest.skip(obstacle(page, commands_in(page)[0]))
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for command in commands:
+        if not shutil.which(command.split()[0], path=env["PATH"]):
+            pytest.skip(f"{command.split()[0]} is not installed")
+        done = subprocess.run(["bash", "-c", command], cwd=project, env=env, capture_output=True, text=True)
+        # The examples have their faults, and the project has none.
+        assert done.returncode == ("examples/" in command), f"{command}\n{done.stdout}\n{done.stderr}"
