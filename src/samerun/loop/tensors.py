@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,8 +36,8 @@ def children(value: Any) -> list[tuple[Any, Any]]:
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    # By name, since its module differs between versions of torch.
+    return type(tensor).__name__ == "DTensor"
 
 
 def is_sharded(tensor: Any) -> bool:
