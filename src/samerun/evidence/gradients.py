@@ -42,6 +42,11 @@ def is_compensated(replay: Replay | None) -> bool:
 
 
 def measured(step: ReplayedStep) -> str:
+    if step.gradients_differ and not any(tensor.differs for tensor in step.gradients):
+        return (
+            f"on the same weights and samples, the gradient of step {step.index + 1} has {step.unclipped_ratio:.3g} "
+            "times the reference's norm before it is clipped"
+        )
     part, tensors = ("gradient", step.gradients) if step.gradients_differ else ("update", step.updates)
     return (
         f"on the same weights and samples, the {part} of step {step.index + 1} is off by {relative(tensors):.2g} "

@@ -50,7 +50,7 @@ def check(runs: Runs) -> Outcomes:
         location=loss_location(runs),
         label="is scaled differently from the reference's",
         evidence={**evidence, "layers": layers(step.gradients)},
-        fix=f"{'multiply' if ratio < 1 else 'divide'} the loss by {factor:.4g}. "
+        fix=f"{'multiply' if ratio < 1 else 'divide'} the loss by {factor:.4g}; "
         + advice(
             runs.candidate,
             "DDP averages over ranks and `all_reduce` sums, so take a mean on each rank and divide once; "

@@ -64,7 +64,7 @@ def load(*name: object) -> Tensor | None:
 def assign(tensor: Any, values: Tensor) -> None:
     with torch.no_grad():
         if is_distributed(tensor):
-            distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+            distribute = sys.modules[type(tensor).__module__].distribute_tensor
             shards = distribute(values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
             tensor._local_tensor.copy_(shards._local_tensor)
         else:
