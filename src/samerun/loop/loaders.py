@@ -4,7 +4,7 @@ import collections
 import numbers
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,8 +70,6 @@ pass_begun: Signal[[Pass]] = Signal()
 pass_ended: Signal[[Pass]] = Signal()
 collating: Signal[[Fetch, Any]] = Signal()
 collation: Collation | None = None
-# Asked before each batch: the pass ends there, as if it had run out, when one says so.
-ends_early: list[Callable[[Pass], bool]] = []
 
 _built_at = WeakIdKeyDictionary()
 _built_for: dict[tuple[int, type], Stack] = {}
@@ -162,8 +160,6 @@ def _next(call: Call, iterator: Any, /) -> Any:
     try:
         if owner is source:
             feed().asking(source)
-        if ends_early and any(asked(source) for asked in ends_early):
-            raise StopIteration
         fetch = call(iterator)
     except StopIteration:
         if owner is source:

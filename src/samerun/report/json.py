@@ -16,7 +16,7 @@ def to_json(result: Result) -> str:
     return dump(
         {
             "verdict": result.verdict,
-            "findings": [_finding(finding) for finding in result.findings],
+            "findings": [finding_fields(finding) for finding in result.findings],
             "checks": [asdict(check) for check in result.checks],
             "sides": {
                 "reference": asdict(result.reference) if result.reference else None,
@@ -33,7 +33,7 @@ def dump(document: Mapping[str, Any]) -> str:
     return json.dumps(_plain({"format": FORMAT, **document}), indent=2, allow_nan=False) + "\n"
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def finding_fields(finding: Finding) -> dict[str, Any]:
     return {
         "code": finding.code,
         "severity": finding.severity,

@@ -17,29 +17,29 @@ _MENTION = re.compile(r"((?<!\w)(?:@\w|#\d)[\w/@#-]*)")
 
 
 def to_markdown(result: Result) -> str:
-    blocks = [f"## samerun: {result.verdict}", _sentence(wording.conclusion(result))]
+    blocks = [f"## samerun: {result.verdict}", as_sentence(wording.conclusion(result))]
     blocks.append(
         "\n".join(
-            f"- **{name}:** {_code(side.command)} ({_inline(wording.describe(side))})"
+            f"- **{name}:** {as_code(side.command)} ({as_inline(wording.describe(side))})"
             for name, side in wording.sides(result)
         )
     )
     for finding in result.findings:
         blocks += _finding(finding)
     if coverage := wording.coverage(result):
-        blocks += ["### Checks", _items(coverage)]
+        blocks += ["### Checks", as_items(coverage)]
     return "\n\n".join(blocks) + "\n"
 
 
 def _finding(finding: Finding) -> Iterator[str]:
     kind = "accepted" if finding.accepted else finding.severity
-    yield f"### {kind} {_code(finding.code)}: {_inline(finding.message)}"
+    yield f"### {kind} {as_code(finding.code)}: {as_inline(finding.message)}"
     for place in places(finding):
-        yield _code(place.address) + (f": {_inline(place.label)}" if place.label else "")
+        yield as_code(place.address) + (f": {as_inline(place.label)}" if place.label else "")
         if place.excerpt:
             yield _excerpt(place)
     fix = [("fix", finding.fix)] if finding.fix else []
-    yield _items([*wording.sentences(finding), *fix, ("more", f"`samerun rule {finding.code}`")])
+    yield as_items([*wording.sentences(finding), *fix, ("more", f"`samerun rule {finding.code}`")])
 
 
 def _excerpt(place: Place) -> str:
@@ -49,22 +49,22 @@ def _excerpt(place: Place) -> str:
     return _fenced(f"{excerpt.before}{excerpt.marked}{excerpt.after}\n{marks}")
 
 
-def _items(items: list[tuple[str, str]]) -> str:
+def as_items(items: list[tuple[str, str]]) -> str:
     lines = []
     for key, text in items:
         first, _, rest = text.strip().partition("\n")
-        lines.append(f"- **{_inline(key.strip())}:** {_inline(first)}")
+        lines.append(f"- **{as_inline(key.strip())}:** {as_inline(first)}")
         # More lines are usually a traceback, whose indentation matters.
         if rest:
             lines += [f"  {line}" for line in _fenced(visible(rest)).split("\n")]
     return "\n".join(lines)
 
 
-def _sentence(text: str) -> str:
-    return _inline(text[:1].upper() + text[1:]) + "."
+def as_sentence(text: str) -> str:
+    return as_inline(text[:1].upper() + text[1:]) + "."
 
 
-def _inline(text: str) -> str:
+def as_inline(text: str) -> str:
     pieces: list[tuple[str, bool]] = []
     for piece, is_code in code_spans(one_line(text)):
         for index, part in enumerate([piece] if is_code else _MENTION.split(piece)):
@@ -74,10 +74,10 @@ def _inline(text: str) -> str:
                 pieces[-1] = (pieces[-1][0] + part, as_code)
             elif part:
                 pieces.append((part, as_code))
-    return "".join(_code(piece) if is_code else _MARKUP.sub(r"\\\g<0>", piece) for piece, is_code in pieces)
+    return "".join(as_code(piece) if is_code else _MARKUP.sub(r"\\\g<0>", piece) for piece, is_code in pieces)
 
 
-def _code(text: str) -> str:
+def as_code(text: str) -> str:
     text = one_line(text) or " "
     ticks = "`" * (_longest_run(text) + 1)
     padding = " " if text.strip() and (text[0] in "` " or text[-1] in "` ") else ""

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from samerun.report import study_wording as wording
 from samerun.report.json import dump
-from samerun.report.markdown import _code, _inline, _items, _sentence
+from samerun.report.markdown import as_code, as_inline, as_items, as_sentence
 from samerun.report.terminal import labelled
 from samerun.report.text import one_line, readable_width
 from samerun.trials.curves import Curve, Curves
@@ -17,7 +17,7 @@ from samerun.trials.judge import SIDES
 from samerun.trials.outcome import Outcome
 from samerun.trials.study import Study
 
-_STYLES = {"different": "bold red", "undecided": "bold yellow", "equivalent": "bold green", "failed": "red"}
+STYLES = {"different": "bold red", "undecided": "bold yellow", "equivalent": "bold green", "failed": "red"}
 
 
 def to_terminal(study: Study, stream: TextIO) -> str:
@@ -36,13 +36,13 @@ def for_stream(lines: Callable[[int], Iterator[Text]], stream: TextIO) -> str:
 
 
 def to_markdown(study: Study) -> str:
-    heading, *rows = ("| " + " | ".join(map(_inline, row)) + " |" for row in wording.table(study))
+    heading, *rows = ("| " + " | ".join(map(as_inline, row)) + " |" for row in wording.table(study))
     blocks = [
         f"## samerun: {study.judgement.verdict}",
-        _sentence(wording.conclusion(study)),
-        "\n".join(f"- **{side}:** {_code(label)}" for side, label in zip(SIDES, study.labels, strict=True)),
+        as_sentence(wording.conclusion(study)),
+        "\n".join(f"- **{side}:** {as_code(label)}" for side, label in zip(SIDES, study.labels, strict=True)),
         "\n".join([heading, "| --- | ---: | ---: | ---: |", *rows]),
-        _items(wording.facts(study)),
+        as_items(wording.facts(study)),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -61,7 +61,7 @@ def document(study: Study, curves: Curves | None = None) -> dict[str, Any]:
         sides[side] = {
             "setup": study.labels[index],
             "failed": wording.failures(study)[index],
-            "runs": [_run(run, curve) for run, curve in zip(runs, drawn, strict=True)],
+            "runs": [run_fields(run, curve) for run, curve in zip(runs, drawn, strict=True)],
         }
     return {
         "verdict": result.verdict,
@@ -82,7 +82,7 @@ def document(study: Study, curves: Curves | None = None) -> dict[str, Any]:
     }
 
 
-def _run(run: Outcome, curve: Curve) -> dict[str, Any]:
+def run_fields(run: Outcome, curve: Curve) -> dict[str, Any]:
     return {
         "seed": run.seed,
         "status": run.status,
@@ -106,7 +106,7 @@ def _lines(study: Study, width: int) -> Iterator[Text]:
         yield Text("  ".join(cells).rstrip(), "bold" if index == 0 or row[0] == "mean" else "")
     yield Text()
     for topic, text in wording.facts(study):
-        yield from labelled(Text(f"{topic}:".ljust(9), _STYLES.get(topic, "bold")), text, width)
+        yield from labelled(Text(f"{topic}:".ljust(9), STYLES.get(topic, "bold")), text, width)
     yield Text()
     verdict = study.judgement.verdict
-    yield from labelled(Text(f"{verdict}: ", _STYLES[verdict]), wording.conclusion(study), width)
+    yield from labelled(Text(f"{verdict}: ", STYLES[verdict]), wording.conclusion(study), width)

@@ -7,9 +7,9 @@ from typing import Any, TextIO
 from rich.text import Text
 
 from samerun.report import why_wording as wording
-from samerun.report.json import _finding, dump
-from samerun.report.markdown import _code, _inline, _items, _sentence
-from samerun.report.study import _STYLES, _run, document, for_stream
+from samerun.report.json import dump, finding_fields
+from samerun.report.markdown import as_code, as_inline, as_items, as_sentence
+from samerun.report.study import STYLES, document, for_stream, run_fields
 from samerun.report.terminal import labelled
 from samerun.trials.curves import Curves
 from samerun.trials.judge import SIDES
@@ -24,13 +24,13 @@ def to_terminal(explanation: Explanation, stream: TextIO) -> str:
 
 def to_markdown(explanation: Explanation) -> str:
     study = explanation.study
-    rows = ["| " + " | ".join(map(_inline, row)) + " |" for row in wording.table(explanation)]
+    rows = ["| " + " | ".join(map(as_inline, row)) + " |" for row in wording.table(explanation)]
     blocks = [
         f"## samerun: {study.judgement.verdict}",
-        _sentence(wording.conclusion(explanation)),
-        "\n".join(f"- **{side}:** {_code(label)}" for side, label in zip(SIDES, study.labels, strict=True)),
+        as_sentence(wording.conclusion(explanation)),
+        "\n".join(f"- **{side}:** {as_code(label)}" for side, label in zip(SIDES, study.labels, strict=True)),
         "\n".join([rows[0], "| --- | ---: | ---: | ---: |", *rows[1:]]) if rows else "",
-        _items([*wording.causes(explanation), *wording.facts(explanation)]),
+        as_items([*wording.causes(explanation), *wording.facts(explanation)]),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -46,7 +46,7 @@ def to_json(explanation: Explanation, curves: Curves | None = None) -> str:
             "message": wording.conclusion(explanation),
             "causes": [_cause(*pair) for pair in (*measured, *((cause, None) for cause in diagnosis.others))],
             **{name: split and asdict(getattr(split, name)) for name in ("together", "left", "overlap")},
-            "undone": {name: [_run(runs[name], []) for runs in rounds] for name in undone},
+            "undone": {name: [run_fields(runs[name], []) for runs in rounds] for name in undone},
         }
     )
 
@@ -56,7 +56,7 @@ def _cause(cause: Cause, part: Part | None) -> dict[str, Any]:
         "codes": cause.codes,
         "part": part and asdict(part),
         "not_undone": cause.obstacle or None,
-        "findings": [_finding(finding) for finding in cause.findings],
+        "findings": [finding_fields(finding) for finding in cause.findings],
     }
 
 
@@ -75,7 +75,7 @@ def _lines(explanation: Explanation, width: int) -> Iterator[Text]:
             yield Text("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]), "" if index else "bold")
         yield Text()
     for topic, text in wording.facts(explanation):
-        yield from labelled(Text(f"{topic}:".ljust(9), _STYLES.get(topic, "bold")), text, width)
+        yield from labelled(Text(f"{topic}:".ljust(9), STYLES.get(topic, "bold")), text, width)
     yield Text()
     verdict = study.judgement.verdict
-    yield from labelled(Text(f"{verdict}: ", _STYLES[verdict]), wording.conclusion(explanation), width)
+    yield from labelled(Text(f"{verdict}: ", STYLES[verdict]), wording.conclusion(explanation), width)
