@@ -1,4 +1,7 @@
-"""`report` on 1,024 ranks against 100. The records are one real rank's, copied with other samples and seeds."""
+"""`report` on 1,024 ranks against 100, and the page for 64.
+
+The records are one real rank's, copied with other samples and seeds.
+"""
 
 import dataclasses
 import tempfile
@@ -28,12 +31,12 @@ def as_rank(event: schema.Event, rank: int, world: int) -> schema.Event:
     return event
 
 
-def multiply(stream: Stream, world: int, folder: Path) -> None:
+def multiply(stream: Stream, world: int, folder: Path, faulty: bool = False) -> None:
     events = [event for kind in typing.get_args(schema.Event) for event in stream.all(kind)]
     for rank in range(world):
         writer = Writer(folder, f"rank-{rank}")
         for event in events:
-            writer.add(as_rank(event, rank, world))
+            writer.add(event if faulty and isinstance(event, schema.Draws) else as_rank(event, rank, world))
         writer.flush()
         writer.set_status(stream.status)
         writer.close()
@@ -54,3 +57,6 @@ with tempfile.TemporaryDirectory() as temporary:
         f"100 steps on each rank: {many.cpu_seconds:.1f} CPU s for 1,024 ranks, {few.cpu_seconds:.1f} for 100, "
         f"ratio {many.cpu_seconds / few.cpu_seconds:.1f}; {many.peak_megabytes:.0f} MB"
     )
+    multiply(read_run(folder / "real").first, 64, folder / "64", faulty=True)
+    assert "shared-noise]" in samerun(["report", "--html", "page.html", "64"], folder).output
+    print(f"the page for 64 ranks that share their noise: {(folder / 'page.html').stat().st_size / 1e3:.0f} kB")

@@ -2,9 +2,10 @@
 
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 from programs import program
-from verdicts import assert_names
+from verdicts import alarms, assert_names
 
 from samerun import checking
 from samerun.launch import script_command
@@ -105,3 +106,15 @@ def test_inside_a_slurm_allocation_each_rank_gets_its_own_task_number(check_scri
     group = "tasks, task = int(os.environ['SLURM_NTASKS']), int(os.environ['SLURM_PROCID'])\n"
     result = check_script(program(group=group + "dist.init_process_group('gloo', rank=task, world_size=tasks)"))
     assert (result.verdict, result.candidate.processes) == ("same", 2)
+
+
+def test_several_checks_at_once_keep_apart(warm_launcher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def codes(number):
+        (tmp_path / f"{number}.py").write_text(program(epoch="pass") if number % 2 else program())
+        commands = [script_command([f"{number}.py"], n) for n in (1, 2)]
+        return alarms(checking.check(*commands, Settings(replay=False), launcher=warm_launcher))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(codes, range(4))) == [[], ["repeated-order"]] * 2

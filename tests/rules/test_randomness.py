@@ -1,4 +1,5 @@
 import pytest
+import torch
 from programs import AVERAGE_BY_HAND, BROADCAST_BY_HAND, PARTS, lines
 from verdicts import assert_clean, assert_names
 
@@ -82,3 +83,11 @@ def test_a_random_buffer_that_ddp_is_told_not_to_broadcast(observe):
     finding = assert_names(observe(net=net, wrap="model = DDP(net, broadcast_buffers=False)"), "unsynced-init", "net =")
     assert "`features`" in finding.evidence["candidate"]
     assert_clean(observe(net=net))
+
+
+def test_the_picture_shows_the_real_mask_even_after_a_relu(observe):
+    net = "net = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(0.5), nn.Linear(16, 3))"
+    loss = lines("torch.manual_seed(epoch * 100 + scheduler.last_epoch)", PARTS["loss"])
+    rows = assert_names(observe(net=net, loss=loss), "shared-noise", "manual_seed").evidence["draws"]["rows"]
+    torch.manual_seed(1)
+    assert rows == [(torch.nn.functional.dropout(torch.ones(12 * 16))[:64] / 2).tolist()] * 2

@@ -212,6 +212,14 @@ class Pair:
         series = {"reference": self.reference.points(), "candidate": self.candidate.points()}
         return {"title": "learning rate", "x": "samples", "series": series}
 
+    def gradient_pictures(self) -> list[dict[str, Any]]:
+        """None where a side's norms are not known, as with shards."""
+        series = {
+            name: [[s.samples * course.run.width, s.gradient_norm] for s in course.steps if s.gradient_norm][:200]
+            for name, course in (("reference", self.reference), ("candidate", self.candidate))
+        }
+        return [{"title": "gradient norm", "x": "samples", "series": series}] if all(series.values()) else []
+
 
 def _landing(course: Course, level: float) -> float:
     after_peak = range(course.shape.index(max(course.shape)), len(course.shape))

@@ -68,6 +68,8 @@ def _before(draw: Draw) -> schema.Draws | None:
     event.window, event.step, event.with_gradients = here.backwards, here.steps, torch.is_grad_enabled()
     if stream is not None:
         event.seed, event.offset = stream.seed, stream.drawn
+    if draw.name == "dropout" and _wants_preview(event):
+        event.preview = _mask(generator, draws.dropout_rate(draw))
     noted[key] = event, stream.seeded_at if stream else ()
     return event
 
@@ -85,9 +87,22 @@ def _after(event: schema.Draws, draw: Draw, result: Any) -> None:
         return
     event.shape = list(shape)
     if draw.keyed_by is not None:
-        event.state, event.seed, event.keyed = draw.keyed_by & 0xFFFFFFFF, None, True
-    if event.window <= 1 and thread.fetch is None and isinstance(result, Tensor) and result.is_cpu:
-        event.preview = _preview(draw, result)
+        event.state, event.seed, event.keyed, event.preview = draw.keyed_by & 0xFFFFFFFF, None, True, ""
+    if _wants_preview(event) and isinstance(result, Tensor) and result.is_cpu:
+        event.preview = event.preview or _preview(draw, result)
+
+
+def _wants_preview(event: schema.Draws) -> bool:
+    return event.window <= 1 and thread.fetch is None and not torch._C._are_functorch_transforms_active()
+
+
+def _mask(generator: Any, rate: float) -> str:
+    """Drawn again from a copy of the generator, since the output hides it where the input is zero, as after ReLU."""
+    if not isinstance(generator, torch.Generator) or generator.device.type != "cpu" or not 0 < rate < 1:
+        return ""
+    twin = torch.Generator().set_state(generator.get_state())
+    kept = torch.empty(_PREVIEW, device="cpu").bernoulli_(1 - rate, generator=twin)
+    return "".join("f" if one else "0" for one in kept.tolist())
 
 
 def _preview(draw: Draw, result: Tensor) -> str:
@@ -95,9 +110,6 @@ def _preview(draw: Draw, result: Tensor) -> str:
     if type(result) is not Tensor or result.is_nested or not result.numel():
         return ""
     values = result.detach().reshape(-1)[:_PREVIEW].tolist()
-    if draw.name == "dropout" and draw.args and result is not draw.args[0]:
-        given = draw.args[0].detach().reshape(-1)[:_PREVIEW].tolist()
-        return "".join("0" if before and not after else "f" for before, after in zip(given, values, strict=True))
     if draw.name.startswith("rand") and not result.is_complex() and (span := max(values) - min(values)):
         low = min(values)
         return "".join(f"{round(15 * (value - low) / span):x}" for value in values)

@@ -65,7 +65,7 @@ def _finding(pair: Pair, ratio: float) -> Finding:
             side("candidate", own.run): f"{size:,} samples a step, peak learning rate {own.peak:.3g}",
             "batch_ratio": ratio,
             "rate_ratio": moved,
-            "curves": [pair.picture()],
+            "curves": [pair.picture(), *pair.gradient_pictures()],
         },
         fix=f"none, if that is meant: `samerun trials` tells whether the result holds. Otherwise {keep}"
         if rule

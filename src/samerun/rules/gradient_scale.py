@@ -10,6 +10,7 @@ Not reported: SGD with a learning rate that makes up for it exactly, which is on
 import math
 
 from samerun.evidence.gradients import constant_scale, is_compensated, layers, loss_location
+from samerun.evidence.schedules import pairs
 from samerun.findings import Finding
 from samerun.record.run import Runs
 from samerun.rules._kit import NEEDS_REPLAY, Outcomes, advice, listed
@@ -38,6 +39,7 @@ def check(runs: Runs) -> Outcomes:
         "candidate": "on the same weights and samples, it points the same way",
         "ratio": ratio,
     }
+    evidence["curves"] = [picture for pair in pairs(runs) for picture in pair.gradient_pictures()][:2]
     if not everywhere:
         evidence["which"] = listed([tensor.name for tensor in tensors])
     if step.unclipped_ratio:
