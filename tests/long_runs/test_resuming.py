@@ -113,3 +113,7 @@ def test_nothing_to_compare_is_said_plainly(resume, changes, step, words):
     result = resume(*changes, step=step, n=1)
     assert (alarms(result), outcome(result)[0]) == ([], "skipped")
     assert words in outcome(result)[1]
+
+
+def test_a_script_that_draws_nothing_need_not_restore_its_generator(resume):
+    assert_clean(resume(("torch.nn.Dropout(), ", ""), *without("torch.set_rng_state")))

@@ -48,7 +48,7 @@ class Moments:
 
     def _draw(self, draw: draws.Draw, proceed: Callable[[], Any]) -> Any:
         is_noise = thread.fetch is None and draw.kind != "permutation" and not steps.in_backward()
-        if is_noise and (stack := user_stack()) not in self._draws:
+        if is_noise and not _seeds_no_worker(draw) and (stack := user_stack()) not in self._draws:
             stream = generators.stream_of(draw.generator, explicit=draw.kwargs.get("generator") is not None)
             self._draws[stack] = generators.state_digest(draw.generator), stream.seeded_at if stream else ()
         return proceed()
@@ -64,6 +64,13 @@ class Moments:
         if detailed or moment.step < _MOST_MOMENTS:
             record.add(moment)
         self._indices, self._inputs, self._draws = [], None, {}
+
+
+def _seeds_no_worker(draw: draws.Draw) -> bool:
+    """Every pass over a loader draws a seed for its workers, even if it has none."""
+    caller = draw.caller
+    in_loader = caller.f_globals.get("__name__") == "torch.utils.data.dataloader"
+    return in_loader and getattr(caller.f_locals.get("loader"), "num_workers", None) == 0
 
 
 def _describe(moment: schema.Moment, optimizer: Optimizer) -> None:
