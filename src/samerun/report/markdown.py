@@ -68,12 +68,12 @@ def as_inline(text: str) -> str:
     pieces: list[tuple[str, bool]] = []
     for piece, is_code in code_spans(one_line(text)):
         for index, part in enumerate([piece] if is_code else _MENTION.split(piece)):
-            as_code = is_code or index % 2 == 1
+            in_span = is_code or index % 2 == 1
             # Two code spans that touch would read as one longer run of backticks.
-            if pieces and pieces[-1][1] == as_code:
-                pieces[-1] = (pieces[-1][0] + part, as_code)
+            if pieces and pieces[-1][1] == in_span:
+                pieces[-1] = (pieces[-1][0] + part, in_span)
             elif part:
-                pieces.append((part, as_code))
+                pieces.append((part, in_span))
     return "".join(as_code(piece) if is_code else _MARKUP.sub(r"\\\g<0>", piece) for piece, is_code in pieces)
 
 
