@@ -68,7 +68,8 @@ def _before(draw: Draw) -> schema.Draws | None:
     event.window, event.step, event.with_gradients = here.backwards, here.steps, torch.is_grad_enabled()
     if stream is not None:
         event.seed, event.offset = stream.seed, stream.drawn
-    if draw.name == "dropout" and _wants_preview(event):
+    # A compiler traces with fake tensors, which have no values to read.
+    if draw.name == "dropout" and type(draw.argument(0, "input")) is Tensor and _wants_preview(event):
         event.preview = _mask(generator, draws.dropout_rate(draw))
     noted[key] = event, stream.seeded_at if stream else ()
     return event

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import stat
 import sys
 import time
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from samerun.inject.frames import is_standard_library, is_users
 from samerun.loop import batches, steps
 from samerun.loop.batches import Batch, feed, rows_of
 from samerun.loop.signals import position
@@ -44,6 +46,7 @@ _MOST_LOOSE_WINDOWS = 4
 _MOST_EVENTS = 24
 _MOST_COUNTS = 16
 _EARLIER_SECONDS = 2
+_READERS = ("samerun", "torch", "numpy", "pandas")
 
 
 class _Window:
@@ -103,7 +106,9 @@ def close_window() -> None:
     if window.step is not None:
         _stop_watching()
         if window.files:
-            window.events.append(schema.Reduction(window.step, "files", schema.NO_SITE, rows=len(window.files)))
+            # The ranks' files have one name but for a number.
+            alike = collections.Counter(re.sub(r"\d+", "", name) for name in window.files)
+            window.events.append(schema.Reduction(window.step, "files", schema.NO_SITE, rows=max(alike.values())))
         for event in (*window.events, *window.uses):
             recorder().add(event)
         window.step, window.uses, window.files = None, [], None
@@ -177,8 +182,18 @@ def _note_file(window: _Window, path: Any, mode: Any, flags: int) -> None:
         with contextlib.suppress(OSError, ValueError):
             found = os.stat(path)  # noqa: PTH116  (it may be bytes)
             # Another rank may have begun its evaluation a little earlier.
-            if stat.S_ISREG(found.st_mode) and found.st_size and found.st_mtime > window.began - _EARLIER_SECONDS:
+            is_new = stat.S_ISREG(found.st_mode) and found.st_size and found.st_mtime > window.began - _EARLIER_SECONDS
+            if is_new and not os.fsdecode(path).endswith(".py") and _is_read_by_user():
                 window.files.add(os.fsdecode(path))
+
+
+def _is_read_by_user() -> bool:
+    """Not by a framework, which reads its own logs and checkpoints again."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = (frame.f_globals.get("__name__") or "").partition(".")[0]
+        if package not in _READERS and not is_standard_library(frame.f_code.co_filename):
+            return is_users(frame)
+    return False
 
 
 def _is_lightnings_own() -> bool:
