@@ -274,3 +274,8 @@ def test_a_reduced_training_loss_does_not_stand_for_the_evaluation(observe):
     """
     assert_names(observe(end=end), "partial-evaluation", "DataLoader")
     assert_clean(observe(end=lines(end, "dist.all_reduce(right)")))
+
+
+def test_a_loaders_seed_is_no_noise_even_where_epochs_are_short(prove):
+    parts = {"dataset": "dataset, epochs = TensorDataset(X[:72], Y[:72]), 5", "loss": PARTS["loss"] + " * world"}
+    assert_names(prove(**parts), "gradient-scale", "cross_entropy")

@@ -98,7 +98,7 @@ def contents(batch: schema.Samples, coarse: bool = False) -> list[tuple[int, ...
 
 
 def _holds_others_samples(share: Share, reference: Epoch) -> bool:
-    """Whether the rank has the reference's samples, but mostly at other indices."""
+    """Whether the rank has the reference's samples, but many at other indices."""
     known = _indices_by_content(reference)
     pairs = [pair for batch in share.batches for pair in zip(batch.indices or (), contents(batch), strict=False)]
     moved = [index not in known[content] for index, content in pairs if content in known]

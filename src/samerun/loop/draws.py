@@ -75,6 +75,11 @@ class Draw:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
 
     @property
+    def is_loaders_seed(self) -> bool:
+        """Every pass over a loader draws a seed for its workers, even if it has none."""
+        return self.caller.f_globals.get("__name__") == "torch.utils.data.dataloader"
+
+    @property
     def generator(self) -> Any:
         if self.library != "torch":
             return self.own_generator

@@ -1,4 +1,4 @@
-"""A weak mapping by identity, for look-ups that happen in every step. torch's own takes ten times as long."""
+"""A weak mapping by identity, for look-ups that happen in every step. torch's own builds a key each time."""
 
 import weakref
 from typing import Any, Generic, TypeVar

@@ -67,10 +67,7 @@ class Moments:
 
 
 def _seeds_no_worker(draw: draws.Draw) -> bool:
-    """Every pass over a loader draws a seed for its workers, even if it has none."""
-    caller = draw.caller
-    in_loader = caller.f_globals.get("__name__") == "torch.utils.data.dataloader"
-    return in_loader and getattr(caller.f_locals.get("loader"), "num_workers", None) == 0
+    return draw.is_loaders_seed and getattr(draw.caller.f_locals.get("loader"), "num_workers", None) == 0
 
 
 def _describe(moment: schema.Moment, optimizer: Optimizer) -> None:

@@ -69,7 +69,7 @@ def _numbers(draw: Draw, place: NoisePlace) -> Any:
 
 def _neutralise(draw: Draw, proceed: Callable[[], Any]) -> Any:
     # What a data set draws is part of its samples, which are dealt.
-    if thread.fetch is not None:
+    if thread.fetch is not None or draw.is_loaders_seed:
         return proceed()
     _check_generator()
     frame = next(iter(user_stack()), None)
