@@ -26,6 +26,9 @@ else:
     model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 1))
     loader = DataLoader(TensorDataset(torch.randn(700_000, 32)), 32, shuffle=True)
     loss_of = lambda x: model(x).square().mean()
+if sys.argv[1].endswith("DDP"):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 batches = iter(loader)
 for steps in sys.stdin:
@@ -43,7 +46,7 @@ def take_turn(process: subprocess.Popen[str], steps: int) -> float:
     return float(process.stdout.readline())
 
 
-for model, turns, steps in (("tiny MLP", 200, 100), ("distilgpt2", 16, 1)):
+for model, turns, steps in (("tiny MLP", 200, 100), ("tiny MLP under DDP", 200, 100), ("distilgpt2", 16, 1)):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "train.py").write_text(SCRIPT)

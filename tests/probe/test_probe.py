@@ -6,6 +6,7 @@ import pytest
 from programs import PARTS, lines, program
 
 from samerun import checking
+from samerun.record import schema
 from samerun.record.layout import FRAME
 from samerun.record.reader import read_run
 from samerun.settings import Settings
@@ -93,3 +94,31 @@ def test_scripted_and_compiled_code_still_runs(run_script, script, tmp_path):
     path = script(net=net, step=lines(PARTS["step"], "print(loss.item())"))
     assert run_script(path, record=tmp_path / "record").splitlines()[-20:] == run_script(path).splitlines()[-20:]
     assert read_run(tmp_path / "record").first.status.steps == 20
+
+
+def test_what_first_happens_late_in_a_run_is_recorded(run_script, script, tmp_path):
+    late = """
+    if epoch == 7:
+        order = torch.randperm(5)
+        model.eval()
+        with torch.no_grad():
+            dist.all_reduce(model(held_x).sum())
+        model.train()
+    """
+    run_script(script(dataset="dataset, epochs = TensorDataset(X, Y), 9", end=late), record=tmp_path / "record")
+    stream = read_run(tmp_path / "record").first
+    assert [event.step for event in stream.all(schema.Reduction)] == [80]
+    assert [draw.step for draw in stream.all(schema.Draws) if draw.shape == [5]] == [80]
+    assert stream.steps[-1].index == 89
+
+
+def test_a_large_models_weights_are_read_less_often_and_still_show_drift(run_script, script, tmp_path):
+    net = lines(PARTS["net"], "net.table = nn.Parameter(torch.zeros(2**24), requires_grad=False)")
+    step = lines(PARTS["step"], "if scheduler.last_epoch == 10:\n    net.table[12345] += rank")
+    run_script(script(net=net, step=step), n=2, record=tmp_path / "record")
+    steps = read_run(tmp_path / "record").first.steps
+    assert all(step.gradients is not None for step in steps)
+    assert [step.count for step in steps if step.weights is not None] == [0, 1, 2, 3, 4, 8, 16]
+    (finding,) = checking.report([tmp_path / "record"], Settings()).findings
+    assert finding.code == "replica-drift"
+    assert "between steps 9 and 17" in finding.message

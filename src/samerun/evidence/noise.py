@@ -9,8 +9,6 @@ from samerun.record import schema
 from samerun.record.run import Run
 from samerun.record.stream import Stream
 
-_RECORDED_WINDOWS = 48
-
 
 @dataclass
 class NoiseSite:
@@ -39,11 +37,11 @@ def noise_sites(stream: Stream) -> dict[Hashable, NoiseSite]:
     """Only those that recur as training goes on, unlike set-up and evaluation at an epoch's end."""
     grouped: dict[Hashable, list[schema.Draws]] = {}
     for draw in stream.all(schema.Draws):
-        if draw.window < _RECORDED_WINDOWS:
+        if draw.window < schema.MOST_WINDOWS:
             grouped.setdefault((stream.place(draw.site, 4), draw.name), []).append(draw)
-    windows = min(stream.status.backwards, _RECORDED_WINDOWS)
+    windows = min(stream.status.backwards, schema.MOST_WINDOWS)
     parts = [backward.rows for backward in stream.all(schema.Backward) if backward.rows]
-    batch = statistics.median_high(parts or [batch.size for batch in stream.training[:_RECORDED_WINDOWS]] or [0])
+    batch = statistics.median_high(parts or [batch.size for batch in stream.training[: schema.MOST_WINDOWS]] or [0])
     return {
         key: NoiseSite(stream, draws, batch)
         for key, draws in grouped.items()

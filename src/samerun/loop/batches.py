@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from samerun.inject.frames import Stack
+from samerun.inject.frames import Stack, user_stack
 from samerun.loop.signals import PerReplica, Signal, contained, position
 from samerun.loop.tensors import tensors_in
 
@@ -66,15 +66,16 @@ class Batch:
     part: range | None = None
 
     def holds(self, inputs: list[Tensor]) -> bool:
-        own = {id(tensor) for reference in self.tensors if (tensor := reference()) is not None}
-        held = next((tensor for tensor in inputs if id(tensor) in own or id(tensor._base) in own), None)
-        if held is not None:
-            self.part = self._rows_in(held)
-        return held is not None
+        for tensor in inputs:
+            whole = tensor._base
+            for reference in self.tensors:
+                if (own := reference()) is not None and (own is tensor or own is whole):
+                    self.part = None if whole is None else self._rows_in(tensor, whole)
+                    return True
+        return False
 
-    def _rows_in(self, view: Tensor) -> range | None:
-        whole = view._base
-        if whole is None or not view.dim() or view.is_nested or view.stride()[:1] != whole.stride()[:1]:
+    def _rows_in(self, view: Tensor, whole: Tensor) -> range | None:
+        if not view.dim() or view.is_nested or view.stride()[:1] != whole.stride()[:1]:
             return None
         if not 0 < len(view) < len(whole) == self.size or not whole.stride(0):
             return None
@@ -130,14 +131,14 @@ class Feed:
             if batch.use == "waiting" or (training and batch.use == "evaluated"):
                 self._mark(batch, "forwarded" if training else "evaluated")
 
-    def forward_loose(self, inputs: list[Tensor], stack: Stack) -> None:
+    def forward_loose(self, inputs: list[Tensor]) -> None:
         """Keep a model's inputs, in case that no loader accounts for the next backward pass."""
         if any(source.queue and source.queue[0].use != "waiting" for source in self.passes):
             return
         if not (rows := rows_of([tensor for tensor in inputs if not tensor.requires_grad])):
             return
         if self._loose is None or self._loose.size != len(rows[0]):
-            self._loose = Batch(len(rows[0]), shape=tuple(rows[0].shape), stack=stack)
+            self._loose = Batch(len(rows[0]), shape=tuple(rows[0].shape), stack=user_stack())
         self._loose.rows = [*self._loose.rows, *rows][-8:]
 
     @contained
@@ -147,10 +148,11 @@ class Feed:
             used = [self._loose]
             self.loose_batches += 1
         self._loose = None
+        here = position()
         for batch in used:
             if batch.use != "trained":
-                batch.trained_in_step = position().steps
-                position().samples += batch.size
+                batch.trained_in_step = here.steps
+                here.samples += batch.size
                 self._mark(batch, "trained")
                 trained(batch)
                 batch.rows = []

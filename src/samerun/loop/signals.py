@@ -9,14 +9,23 @@ from samerun.inject.intercept import Call, Layer, intercept
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_changing = threading.Lock()
 
 
 class Signal(Generic[P]):
     def __init__(self) -> None:
-        self.listeners: list[Callable[P, None]] = []
+        # Replaced as a whole, so that a listener may come or go during an announcement.
+        self.listeners: tuple[Callable[P, None], ...] = ()
 
     def connect(self, listener: Callable[P, None]) -> None:
-        self.listeners.append(listener)
+        if listener not in self.listeners:
+            with _changing:
+                self.listeners = tuple(dict.fromkeys((*self.listeners, listener)))
+
+    def release(self, listener: Callable[P, None]) -> None:
+        """Saves a call in every step. Replicas that are threads share their listeners, so there it stays."""
+        if thread.replica is None:
+            self.listeners = tuple(other for other in self.listeners if other is not listener)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
         for listener in self.listeners:

@@ -26,7 +26,11 @@ class Forward:
     model: Model
     inputs: list[tuple[str, Tensor]]
     with_gradients: bool
-    stack: Stack
+
+    @functools.cached_property
+    def stack(self) -> Stack:
+        """Only valid while the call lasts."""
+        return user_stack()
 
 
 forward_begins: Signal[[Forward]] = Signal()
@@ -81,11 +85,11 @@ def _begin_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     if model is None:
         return None
     inputs = [*tensors_in(args), *(tensors_in(kwargs) if kwargs else ())]
-    forward = Forward(module, model, inputs, torch.is_grad_enabled(), user_stack())
-    tensors = [tensor for _, tensor in inputs]
-    feed().forward(tensors, training=forward.with_gradients and module.training)
+    forward = Forward(module, model, inputs, torch.is_grad_enabled())
+    tensors, fed = [tensor for _, tensor in inputs], feed()
+    fed.forward(tensors, training=forward.with_gradients and module.training)
     if forward.with_gradients:
-        feed().forward_loose(tensors, forward.stack)
+        fed.forward_loose(tensors)
     forward_begins(forward)
     return forward
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 _DEEPEST = 6
 _SEQUENCES = (list, tuple)
+_SMALL_BYTES = 1 << 16
+_PLAIN_TYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool}
 
 
 def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -61,6 +63,15 @@ def strided(tensor: Tensor, most: int) -> Tensor:
     flat = tensor.reshape(-1)
     # An odd stride does not fall into step with rows whose length is a power of two.
     return flat if len(flat) <= most else flat[:: len(flat) // most | 1][:most]
+
+
+def small_bytes(tensor: Tensor) -> bytes | None:
+    """What `raw_bytes` gives, where a copy is the quickest way to it."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in _PLAIN_TYPES:
+        return None
+    size = tensor.nbytes
+    is_plain = 0 < size <= _SMALL_BYTES and tensor.is_contiguous() and not tensor.is_neg()
+    return ctypes.string_at(tensor.data_ptr(), size) if is_plain else None
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

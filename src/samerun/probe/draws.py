@@ -16,8 +16,6 @@ from samerun.loop.signals import position, thread
 from samerun.probe.recorder import guarded, recorder
 from samerun.record import schema
 
-# Backward passes whose draws are recorded. Permutations are rare, and are recorded for longer.
-_MOST_WINDOWS = 48
 _MOST_PERMUTATIONS = 512
 # A line that draws in a tight loop is told apart by its callers only this many times in a window.
 _MOST_STACK_WALKS = 64
@@ -34,8 +32,6 @@ class _Window:
 
 
 def _observe(draw: Draw, proceed: Callable[[], Any]) -> Any:
-    if draw.kind != "permutation" and thread.fetch is None and position().backwards >= _MOST_WINDOWS:
-        return proceed()
     event = _before(draw)
     result = proceed()
     if event is not None:
@@ -46,10 +42,11 @@ def _observe(draw: Draw, proceed: Callable[[], Any]) -> Any:
 @guarded
 def _before(draw: Draw) -> schema.Draws | None:
     window, here = recorder().state(_Window), position()
-    if thread.fetch is None and here.backwards >= _MOST_WINDOWS:
-        window.permutations += 1
-        if window.permutations > _MOST_PERMUTATIONS:
+    if thread.fetch is None and here.backwards >= schema.MOST_WINDOWS:
+        if draw.kind != "permutation" or window.permutations >= _MOST_PERMUTATIONS:
             return None
+        window.permutations += 1
+        steps.backward_begins.connect(_close_window)
     if steps.in_backward() or (here.stepping and here.micro_batch and draw.kind != "dropout"):
         return None
     line = draw.caller.f_code, draw.caller.f_lasti
@@ -137,8 +134,10 @@ def _close_window() -> None:
         for event in _events(window.noted):
             recorder().add(event)
         window.noted, window.by_line = {}, {}
+    if position().backwards >= schema.MOST_WINDOWS:
+        steps.backward_begins.release(_close_window)
 
 
 def install() -> None:
-    draws.handle(Layer.PROBE, _observe, until=_MOST_WINDOWS)
+    draws.handle(Layer.PROBE, _observe, until=schema.MOST_WINDOWS)
     steps.backward_begins.connect(_close_window)

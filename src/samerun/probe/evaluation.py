@@ -98,6 +98,7 @@ def _stop_watching() -> None:
             if mode is not window.watch:
                 torch._C._push_on_torch_function_stack(mode)
         window.watch = None
+        batches.delivered.release(_delivered)
 
 
 @guarded
@@ -108,23 +109,26 @@ def close_window() -> None:
         if window.files:
             # The ranks' files have one name but for a number.
             alike = collections.Counter(re.sub(r"\d+", "", name) for name in window.files)
-            window.events.append(schema.Reduction(window.step, "files", schema.NO_SITE, rows=max(alike.values())))
+            window.events.append(schema.FilesRead(window.step, max(alike.values())))
         for event in (*window.events, *window.uses):
             recorder().add(event)
         window.step, window.uses, window.files = None, [], None
         window.events.clear()
+        steps.backward_begins.release(close_window)
 
 
 @guarded
 def _forward(forward: steps.Forward) -> None:
-    _stop_watching()
+    window = recorder().state(_Window)
+    if window.watch is not None:
+        _stop_watching()
     if forward.with_gradients and forward.module.training:
         return
-    window = recorder().state(_Window)
     uses = {source.queue[0].use for source in feed().passes if source.queue and source.evaluates}
     loose = "evaluated" not in uses and not (forward.with_gradients or forward.module.training)
     if window.step is None and window.opened < _MOST_WINDOWS and (loose or "evaluated" in uses):
         window.step, window.opened, window.began = position().steps, window.opened + 1, time.time()
+        steps.backward_begins.connect(close_window)
     wanted = loose and window.step is not None and window.opened <= _MOST_LOOSE_WINDOWS
     if wanted and (rows := rows_of([tensor for _, tensor in forward.inputs])):
         samples.write(Batch(len(rows[0]), rows=rows, shape=tuple(rows[0].shape), stack=forward.stack), False)
@@ -214,6 +218,7 @@ def _combined(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if window.step is not None and "gather" in name and window.watch is None:
         window.watch = _RowWatch()
         torch._C._push_on_torch_function_stack(window.watch)
+        batches.delivered.connect(_delivered)
 
 
 @guarded
@@ -223,8 +228,6 @@ def _delivered(batch: Batch) -> None:
 
 def install() -> None:
     steps.forward_begins.connect(_forward)
-    steps.backward_begins.connect(close_window)
-    batches.delivered.connect(_delivered)
     collectives.begins.connect(_combining)
     collectives.ended.connect(_meeting)
     collectives.ended.connect(_combined)

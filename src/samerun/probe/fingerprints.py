@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset
 
-from samerun.loop.tensors import children, is_readable, local, raw_bytes, strided
+from samerun.loop.tensors import children, is_readable, local, raw_bytes, small_bytes, strided
 
 _MOST_FIELDS = 4
 _COARSE_VALUES = 16
@@ -82,9 +82,22 @@ def _columns(samples: list[list[Digests]]) -> list[list[Digests]]:
     return [list(column) for column in zip(*samples, strict=True)]
 
 
+def _sample_parts(sample: Any) -> list[Digests]:
+    """As `_parts`, with a short way for the usual sample: a tuple of small, plain tensors."""
+    if type(sample) is not tuple:
+        return list(_parts(sample))
+    parts = []
+    for member in sample:
+        if type(member) is Tensor and (data := small_bytes(member)) is not None:
+            parts.append(_of_bytes(memoryview(data), _float_size(member)))
+        else:
+            parts.extend(_parts(member, 1))
+    return parts
+
+
 def sample_columns(samples: Any) -> list[list[Digests]]:
     """One column for each part of a sample. Empty where the samples are of a kind that cannot be read."""
-    return _columns([list(_parts(sample)) for sample in samples]) if isinstance(samples, list | tuple) else []
+    return _columns(list(map(_sample_parts, samples))) if isinstance(samples, list | tuple) else []
 
 
 def row_columns(tensors: list[Tensor]) -> list[list[Digests]]:

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from samerun.loop import lazy
 from samerun.loop.tensors import is_readable, is_sharded, local, strided
-from samerun.probe.recorder import recorder
+from samerun.probe.recorder import options, recorder
 from samerun.probe.weights import finite
 from samerun.record import schema
 
 _SAMPLED_TENSORS = 32
 _SAMPLED_VALUES = 256
+# Reading all weights costs as much as reading all gradients, and replicas that have parted stay apart. So in a real
+# run of a model above this size, they are read at every eighth step and the detailed ones.
+_MANY_WEIGHTS = 1 << 24
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
@@ -39,17 +42,22 @@ def _digest(norms: list[float]) -> int | None:
 class Measurement:
     """Begun before the update. `tensors` are the models' parameters, and `own` the optimizer's."""
 
-    def __init__(self, tensors: dict[str, Tensor], own: list[Tensor]) -> None:
+    def __init__(self, tensors: dict[str, Tensor], own: list[Tensor], count: int) -> None:
+        self._detailed = count < 4 or count.bit_count() == 1
         self._trained = [tensor for tensor in own if tensor.grad is not None]
         self._tensors = {name: t for name, t in tensors.items() if is_readable(t) and not is_sharded(t)}
+        self._distinct = {id(tensor): tensor for tensor in self._tensors.values()}
+        is_due = options.checking or self._detailed or count % 8 == 0
+        if not is_due and sum(map(Tensor.numel, self._distinct.values())) > _MANY_WEIGHTS:
+            self._distinct = {}
         self._sampled = self._trained[:: len(self._trained) // _SAMPLED_TENSORS + 1]
-        self._summaries = lazy.Summaries([*self._trained, *self._tensors.values()])
+        self._summaries = lazy.Summaries([*self._trained, *self._distinct.values()])
         self._summaries.add(_norms, [tensor.grad for tensor in self._trained])  # type: ignore[misc]
-        self._summaries.add(_norms, list(self._tensors.values()))
+        self._summaries.add(_norms, list(self._distinct.values()))
         self._summaries.add(_sample, self._sampled)
         self._summaries.add(_sample, [tensor.grad for tensor in self._sampled])  # type: ignore[misc]
 
-    def finish(self, step: schema.Step, detailed: bool) -> None:
+    def finish(self, step: schema.Step) -> None:
         record = recorder()
         names = {id(tensor): name for name, tensor in reversed(self._tensors.items())}
         whole = [not is_sharded(tensor) for tensor in self._trained]
@@ -64,10 +72,11 @@ class Measurement:
             step.update = finite(change.square().mean().sqrt().item()) if len(change) else 0.0
             step.changed = finite((change[driven] != 0).float().mean().item())
             record.add(step)
-            if detailed:
+            if self._detailed:
                 pairs = zip(self._trained, gradient_norms, strict=True)
                 gradients = {names[id(tensor)]: finite(norm) for tensor, norm in pairs if id(tensor) in names}
-                weights = dict(zip(self._tensors, map(finite, weight_norms), strict=True))
+                norms = dict(zip(self._distinct, map(finite, weight_norms), strict=True))
+                weights = {name: norms[id(tensor)] for name, tensor in self._tensors.items()}
                 record.add(schema.Detail(step.index, gradients, weights))
 
         summaries = self._summaries

@@ -75,12 +75,21 @@ def _settings(optimizer: Optimizer) -> dict[str, float]:
     return {name: value for name, value in values.items() if type(value) in (int, float) and abs(value) < 1e300}
 
 
-def scheduler_of(optimizer: Optimizer) -> tuple[Any, schema.Scheduler] | None:
-    """The newest one, which is the outermost where schedulers are chained."""
+def scheduler_of(optimizer: Optimizer) -> Any:
+    """The newest one, which is the outermost where schedulers are chained, or None."""
     known = _schedulers.get(optimizer)
-    if known is None or (scheduler := known[0]()) is None:
+    return known and known[0]()
+
+
+def ticks_of(optimizer: Optimizer) -> int | None:
+    scheduler = scheduler_of(optimizer)
+    return None if scheduler is None else int(scheduler.last_epoch)
+
+
+def describe_scheduler(optimizer: Optimizer, number: int) -> schema.Scheduler | None:
+    if (scheduler := scheduler_of(optimizer)) is None:
         return None
-    return scheduler, schema.Scheduler(0, type(scheduler).__name__, recorder().site(known[1]))
+    return schema.Scheduler(number, type(scheduler).__name__, recorder().site(_schedulers[optimizer][1]))
 
 
 @guarded

@@ -28,6 +28,7 @@ _MOST_DEFERRED = 1024
 _LAG = 4
 _MOST_SITES = 20_000
 _FLUSH_SECONDS = 0.5
+_FRESH_SECONDS = 0.01
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Recorder:
         self._early: list[schema.Event] = []
         self._sites: dict[Stack, int] = {}
         self._deferred: collections.deque[tuple[list[Tensor], Callable[[list[Tensor]], None]]] = collections.deque()
-        self._flushed = 0.0
+        self._flushed = self._synced = 0.0
         self._states: dict[type, Any] = {}
 
     @property
@@ -118,11 +119,15 @@ class Recorder:
         tensors, use = self._deferred.popleft()
         use([tensor.cpu() for tensor in tensors])
 
+    def is_fresh(self) -> bool:
+        """Whether the file tells well enough where a process that is killed now has been."""
+        return self.status.site != schema.NO_SITE and time.monotonic() - self._synced < _FRESH_SECONDS
+
     def sync(self, *, urgent: bool = False) -> None:
         """Bring the file up to date. Under `record`, events wait for up to half a second unless it is urgent."""
         if self._writer is None:
             self._writer = self._open()
-        now = time.monotonic()
+        now = self._synced = time.monotonic()
         if urgent or options.checking or now - self._flushed > _FLUSH_SECONDS:
             self._flushed = now
             self._writer.flush()

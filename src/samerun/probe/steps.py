@@ -33,7 +33,8 @@ class Followed:
     samples: int = 0
     backwards: int = 0
     scheduler: schema.Scheduler | None = None
-    left_out: schema.Step | None = None
+    # The fields of its last step, if that was not written.
+    left_out: tuple[Any, ...] | None = None
 
 
 class _Steps:
@@ -55,12 +56,12 @@ def _is_kept(count: int, dense: int) -> bool:
 def _before(optimizer: Optimizer) -> None:
     record = recorder()
     state = record.state(_Steps)
-    if optimizer not in state.followed:
-        state.followed[optimizer] = Followed(state.count)
+    if (followed := state.followed.get(optimizer)) is None:
+        followed = state.followed[optimizer] = Followed(state.count)
         record.add(optimizers.describe(optimizer, state.count))
         state.count += 1
-    if _is_kept(state.followed[optimizer].steps, _DENSE_MEASUREMENTS):
-        state.measurement = Measurement(optimizers.named_parameters(), steps.parameters_of(optimizer))
+    if _is_kept(followed.steps, _DENSE_MEASUREMENTS):
+        state.measurement = Measurement(optimizers.named_parameters(), steps.parameters_of(optimizer), followed.steps)
 
 
 @guarded
@@ -68,32 +69,34 @@ def _after(optimizer: Optimizer) -> None:
     record, here = recorder(), position()
     state = record.state(_Steps)
     followed = state.followed[optimizer]
-    step = schema.Step(
-        index=here.steps,
-        optimizer=followed.number,
-        count=followed.steps,
-        samples=here.samples,
-        rates=[finite(float(group.get("lr") or 0)) or 0.0 for group in optimizer.param_groups[:_MOST_RATES]],
-        batch=here.samples - followed.samples,
-        micro_batches=here.micro_batch,
-    )
-    followed.steps, followed.samples = followed.steps + 1, here.samples
-    if found := optimizers.scheduler_of(optimizer):
-        scheduler, description = found
-        step.ticks, description.optimizer = int(scheduler.last_epoch), followed.number
-        if description != followed.scheduler:
-            followed.scheduler = description
-            record.add(description)
     measurement, clip, state.measurement, state.clip = state.measurement, state.clip, None, None
-    followed.left_out = None
-    if measurement is not None:
-        if clip is not None:
-            _read_clip(step, *clip)
-        measurement.finish(step, detailed=step.count < 4 or step.count.bit_count() == 1)
-    elif _is_kept(step.count, _DENSE_STEPS):
+    step = _count(optimizer, followed, here.samples - followed.samples, here.micro_batch)
+    followed.samples = here.samples
+    if step is None:
+        return
+    if measurement is None:
         record.add(step)
     else:
-        followed.left_out = step
+        if clip is not None:
+            _read_clip(step, *clip)
+        measurement.finish(step)
+
+
+def _count(optimizer: Optimizer, followed: Followed, batch: int, micro_batches: int) -> schema.Step | None:
+    """None for a step that a long run leaves out."""
+    here, count = position(), followed.steps
+    followed.steps += 1
+    rates = [finite(float(group.get("lr") or 0)) or 0.0 for group in optimizer.param_groups[:_MOST_RATES]]
+    ticks = optimizers.ticks_of(optimizer)
+    fields = here.steps, followed.number, count, here.samples, rates, batch, micro_batches, ticks
+    if not _is_kept(count, _DENSE_STEPS):
+        followed.left_out = fields
+        return None
+    followed.left_out = None
+    if (scheduler := optimizers.describe_scheduler(optimizer, followed.number)) and scheduler != followed.scheduler:
+        followed.scheduler = scheduler
+        recorder().add(scheduler)
+    return schema.Step(*fields)
 
 
 def _read_clip(step: schema.Step, norm: Any, clip: schema.Clip) -> None:
@@ -114,22 +117,15 @@ def left_out_from(count: int) -> int:
 
 def write_unmeasured(optimizer: Optimizer, followed: Followed) -> None:
     """A step of which only the learning rate is known."""
-    here = position()
-    rates = [finite(float(group.get("lr") or 0)) or 0.0 for group in optimizer.param_groups[:_MOST_RATES]]
-    step = schema.Step(here.steps, followed.number, followed.steps, here.samples, rates, 0, 0)
-    followed.steps, followed.left_out = followed.steps + 1, step
-    if _is_kept(step.count, _DENSE_STEPS):
-        if found := optimizers.scheduler_of(optimizer):
-            step.ticks = int(found[0].last_epoch)
+    if step := _count(optimizer, followed, 0, 0):
         recorder().add(step)
-        followed.left_out = None
 
 
 def write_last_steps() -> None:
     """A long run leaves steps out, but never its last."""
     for followed in recorder().state(_Steps).followed.values():
         if followed.left_out is not None:
-            recorder().add(followed.left_out)
+            recorder().add(schema.Step(*followed.left_out))
             followed.left_out = None
 
 
@@ -156,17 +152,28 @@ def _forward(forward: steps.Forward) -> None:
 
 
 @guarded
-def _backward_begins() -> None:
-    record, stack = recorder(), user_stack()
+def _describe_backward() -> None:
+    if position().backwards >= _DESCRIBED_BACKWARDS:
+        steps.wrapper_called.release(_wrapper_called)
+        steps.forward_begins.release(_forward)
+        steps.backward_begins.release(_describe_backward)
+        return
+    record = recorder()
     state = record.state(_Steps)
-    record.status.inside, record.status.site = "backward", record.site(stack)
-    if position().backwards < _DESCRIBED_BACKWARDS:
-        through_wrapper = state.wrapper is not None
-        event = schema.Backward(record.status.site, record.site(state.forward), through_wrapper, state.synchronised)
-        event.rows = next((len(s.queue[0].part) for s in feed().passes if s.queue and s.queue[0].part), None)
-        record.add(event)
+    sites = record.site(user_stack()), record.site(state.forward)
+    event = schema.Backward(*sites, state.wrapper is not None, state.synchronised)
+    event.rows = next((len(s.queue[0].part) for s in feed().passes if s.queue and s.queue[0].part), None)
+    record.add(event)
     state.forward, state.wrapper, state.synchronised = (), None, False
-    record.sync()
+
+
+@guarded
+def _backward_begins() -> None:
+    record = recorder()
+    # Without peers nothing can hang here, so a quick step is spared the write.
+    if record.status.collectives or not record.is_fresh():
+        record.status.inside, record.status.site = "backward", record.site(user_stack())
+        record.sync()
 
 
 def _backward_ended() -> None:
@@ -177,6 +184,7 @@ def install() -> None:
     optimizers.install()
     steps.wrapper_called.connect(_wrapper_called)
     steps.forward_begins.connect(_forward)
+    steps.backward_begins.connect(_describe_backward)
     steps.backward_begins.connect(_backward_begins)
     steps.backward_ended.connect(_backward_ended)
     steps.gradients_ready.connect(_before)

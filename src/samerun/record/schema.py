@@ -12,6 +12,8 @@ NO_SITE = -1
 # How many samples a record describes.
 MOST_TRAINED = 40_000
 MOST_EVALUATED = 20_000
+# The draws before this many backward passes are recorded, and permutations for longer.
+MOST_WINDOWS = 48
 
 
 @dataclass
@@ -248,6 +250,14 @@ class Reduction:
 
 
 @dataclass
+class FilesRead:
+    """After an evaluation and a barrier, the script read `count` new files whose names differ only in a number."""
+
+    step: int
+    count: int
+
+
+@dataclass
 class RowUse:
     """After an evaluation's gather, a tensor of `rows` rows was cut to `kept`, or summed (`kept` is None)."""
 
@@ -332,5 +342,5 @@ class Status:
 
 Event = (
     Process | Site | Group | Parallel | Model | Optimizer | Scheduler | Step | Detail | Backward
-    | Pass | PassEnd | Draws | Samples | Reduction | RowUse | Skim | Checkpoint | Moment | Note | End
+    | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim | Checkpoint | Moment | Note | End
 )  # fmt: skip

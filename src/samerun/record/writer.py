@@ -24,6 +24,8 @@ def _fields(event: Any) -> dict[str, Any]:
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=_fields, allow_nan=False).encode
+# Written in every step, so not through `json`. Its strings are samerun's own words, and need no escaping.
+_STATUS = _encode({f.name: "%s" if f.type is str else "%d" for f in dataclasses.fields(Status)}).replace('"%d"', "%d")
 
 
 class Writer:
@@ -52,12 +54,7 @@ class Writer:
             frame = frame[os.write(self._file, frame) :]
 
     def set_status(self, status: Status) -> None:
-        # Twice in every step, so not through `json`. Its strings are samerun's own words, and need no escaping.
-        text = (
-            f'{{"steps":{status.steps},"backwards":{status.backwards},"samples":{status.samples},'
-            f'"collectives":{status.collectives},"batches":{status.batches},"inside":"{status.inside}",'
-            f'"site":{status.site},"ended":"{status.ended}"}}'
-        )
+        text = _STATUS % tuple(vars(status).values())
         os.pwrite(self._file, text.encode().ljust(STATUS_WIDTH - 1), self._status_at)
 
     def close(self) -> None:

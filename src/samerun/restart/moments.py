@@ -78,8 +78,8 @@ def _describe(moment: schema.Moment, optimizer: Optimizer) -> None:
     moment.weights = _digest(parameters)
     moment.state = _digest(own[key] for own in states for key in sorted(own, key=str)) if states else None
     moment.rates = _rates(optimizer)
-    if found := optimizers.scheduler_of(optimizer):
-        moment.ticks, moment.forecast = int(found[0].last_epoch), _forecast(found[0], optimizer)
+    if (scheduler := optimizers.scheduler_of(optimizer)) is not None:
+        moment.ticks, moment.forecast = int(scheduler.last_epoch), _forecast(scheduler, optimizer)
 
 
 def _rates(optimizer: Any) -> list[float]:

@@ -99,13 +99,11 @@ def _on_every_rank(share: Share, run: Run) -> list[Share]:
 
 
 def _reductions(share: Share) -> list[schema.Reduction]:
-    events = share.stream.all(schema.Reduction)
-    return [event for event in events if event.step == _step(share) and event.name != "files"]
+    return [event for event in share.stream.all(schema.Reduction) if event.step == _step(share)]
 
 
 def _files_read(share: Share) -> int:
-    events = share.stream.all(schema.Reduction)
-    return sum(event.rows for event in events if event.step == _step(share) and event.name == "files")
+    return sum(event.count for event in share.stream.all(schema.FilesRead) if event.step == _step(share))
 
 
 def _combines(ranks: list[Share]) -> bool:

@@ -10,6 +10,7 @@ from samerun.evidence.replicas import disagreements, first_disagreement, own_sha
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Runs
+from samerun.record.stream import Stream
 from samerun.rules._kit import Outcomes, listed, related
 
 ORDER = 35
@@ -38,7 +39,7 @@ def check(runs: Runs) -> Outcomes:
     location = (stream.location(stream.weights[names[0]].site) if few or by_hand else None) or step_at
     yield Finding(
         "replica-drift",
-        f"the replicas' weights part at step {steps[0].index + 1:,}, although their gradients are reduced",
+        f"the replicas' weights part {_when(stream, steps[0])}, although their gradients are reduced",
         location=location,
         label="differs from rank to rank",
         evidence={"candidate": f"{listed(names)}: norms differ by up to {found.largest:.2%}"} if found else {},
@@ -47,3 +48,12 @@ def check(runs: Runs) -> Outcomes:
         if by_hand
         else "make every change to the weights and to the optimizer's state on all ranks alike, from reduced values",
     )
+
+
+def _when(stream: Stream, unequal: schema.Step) -> str:
+    """The weights of a long run, or of a large model, are not read at every step."""
+    read = (step.index for step in stream.steps if step.weights is not None and step.index < unequal.index)
+    equal = max(read, default=-1)
+    if unequal.index - equal == 1:
+        return f"at step {unequal.index + 1:,}"
+    return f"between steps {equal + 1:,} and {unequal.index + 1:,}"

@@ -11,6 +11,7 @@ from samerun.evidence.epochs import first_of, paired_loaders
 from samerun.evidence.noise import NoiseSite, counterpart, is_per_sample, noise_sites
 from samerun.evidence.overlap import find_overlap
 from samerun.findings import Finding
+from samerun.record import schema
 from samerun.record.run import Run, Runs
 from samerun.rules._kit import Outcomes, advice, count, related
 
@@ -40,7 +41,7 @@ def _is_training_noise(site: NoiseSite) -> bool:
     # With no loader, one integer for each row is how the rows are chosen, and equal choices show as equal samples.
     chooses_rows = draw.kind == "choice" and len(draw.shape) <= 1 and site.stream.training[0].source is None
     varies = len({later.state for later in site.draws}) > 1
-    every_step = len(site.draws) >= 0.4 * min(site.stream.status.backwards, 48)
+    every_step = len(site.draws) >= 0.4 * min(site.stream.status.backwards, schema.MOST_WINDOWS)
     return not chooses_rows and (draw.with_gradients or (varies and every_step))
 
 

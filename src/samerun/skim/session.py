@@ -94,6 +94,6 @@ def _doubt(optimizer: Optimizer) -> str:
         return f"{type(optimizer).__name__} may have a schedule inside its `step`, which skimming leaves out"
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return "the optimizer has hooks, which skimming leaves out"
-    if (found := optimizers.scheduler_of(optimizer)) and "Plateau" in found[1].name:
+    if "Plateau" in type(optimizers.scheduler_of(optimizer)).__name__:
         return "the schedule follows a metric, which stands still while skimming"
     return ""
