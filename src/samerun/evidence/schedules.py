@@ -238,7 +238,7 @@ def courses(run: Run) -> list[Course]:
 def seen_to_end(runs: Runs) -> bool:
     """Whether the candidate can have no more epochs or evaluations than were seen."""
     run = runs.candidate
-    if not run.skimmed_to_end or any(skim.unrecorded_loader for skim in skims.skims(run)):
+    if not run.skimmed_to_end or any(skim.unrecorded_loader or skim.unread_stream for skim in skims.skims(run)):
         return run.finished
     return not skims.may_have_left_early(run) or any(pair.finished for pair in pairs(runs))
 

@@ -276,6 +276,8 @@ class Skim:
     leapt: bool = False
     may_leave_early: bool = False
     unrecorded_loader: bool = False
+    # Steps were leapt over without reading their samples, so the epochs are not the real run's.
+    unread_stream: bool = False
     schedule_doubt: str = ""
     gave_up: str = ""
 

@@ -4,23 +4,22 @@ import ast
 import functools
 import inspect
 import itertools
-import linecache
 import sys
 from collections.abc import Iterator
 from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from samerun.inject.frames import is_users
+from samerun.skim.syntax import beyond_printing, called, tree_of
 
 _Loop = ast.For | ast.While
 _LOOP_OWNERS = ("lightning", "pytorch_lightning", "transformers")
 _PASSING_ON = ("enumerate", "tqdm")
-_PRINTING = ("print", "info", "debug", "set_description", "set_postfix")
 _DEEPEST = 3
 _MOST_MEMBERS = 256
 
 
-def _frames() -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -28,17 +27,9 @@ def _frames() -> Iterator[FrameType]:
 
 
 @functools.cache
-def _tree(file: str) -> ast.Module | None:
-    try:
-        return ast.parse("".join(linecache.getlines(file)) or "?")
-    except (SyntaxError, ValueError):
-        return None
-
-
-@functools.cache
 def _around(file: str, line: int) -> list[ast.stmt]:
     """The statements that hold a line, outermost first."""
-    nodes = ast.walk(tree) if (tree := _tree(file)) else ()
+    nodes = ast.walk(tree) if (tree := tree_of(file)) else ()
     return [node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)]
 
 
@@ -46,36 +37,31 @@ def _loops(frame: FrameType) -> list[_Loop]:
     return [node for node in _around(frame.f_code.co_filename, frame.f_lineno) if isinstance(node, _Loop)]
 
 
-def _called(node: ast.AST) -> str:
-    function = getattr(node, "func", None)
-    return getattr(function, "id", None) or getattr(function, "attr", "")
-
-
 def _has_exit(loop: _Loop) -> bool:
     return isinstance(loop, ast.While) or any(
-        isinstance(node, ast.Break | ast.Return) or _called(node) in ("exit", "quit", "SystemExit")
+        isinstance(node, ast.Break | ast.Return) or called(node) in ("exit", "quit", "SystemExit")
         for node in ast.walk(loop)
     )
 
 
 def may_leave_early() -> bool:
     """Whether the training loop may end on a metric, as early stopping does. Skimming makes every metric stall."""
-    if any((frame.f_globals.get("__name__") or "").startswith(_LOOP_OWNERS) for frame in _frames()):
+    if any((frame.f_globals.get("__name__") or "").startswith(_LOOP_OWNERS) for frame in frames()):
         return True
-    loops = [loop for frame in _frames() if is_users(frame) for loop in _loops(frame)]
+    loops = [loop for frame in frames() if is_users(frame) for loop in _loops(frame)]
     return not loops or any(map(_has_exit, loops))
 
 
 def reads_to_the_end(loader: Any) -> bool:
     """Whether the batch that is being asked for goes to a plain `for batch in loader` with no way out."""
-    frame = next((frame for frame in _frames() if is_users(frame)), None)
+    frame = next((frame for frame in frames() if is_users(frame)), None)
     loop = next(reversed(_loops(frame)), None) if frame else None
     if frame is None or not isinstance(loop, ast.For) or frame.f_lineno >= loop.body[0].lineno or _has_exit(loop):
         return False
     if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(loop)):
         return False
     source = loop.iter
-    while isinstance(source, ast.Call) and _called(source) in _PASSING_ON and source.args:
+    while isinstance(source, ast.Call) and called(source) in _PASSING_ON and source.args:
         source = source.args[0]
     value = _value_of(source, frame)
     return value is loader or (type(value).__module__.startswith("tqdm.") and value.iterable is loader)
@@ -90,7 +76,7 @@ def _value_of(node: ast.expr, frame: FrameType) -> Any:
 def counters() -> dict[str, int]:
     """The whole numbers and lengths within the script's reach. One that moves with the steps may steer the script."""
     found: dict[str, int] = {}
-    for depth, frame in enumerate(filter(is_users, _frames())):
+    for depth, frame in enumerate(filter(is_users, frames())):
         for name, value in {**frame.f_globals, **frame.f_locals}.items():
             numbers = dict(_numbers(f"{depth}.{name}", value, 0)) if not name.startswith("__") else {}
             if numbers and not (type(value) is int and _is_only_printed(frame.f_code.co_filename, name)):
@@ -134,21 +120,7 @@ def _captured(value: "FunctionType | GeneratorType[Any, Any, Any]") -> dict[str,
 @functools.cache
 def _is_only_printed(file: str, name: str) -> bool:
     """As `step` is in `if step % 100 == 0: print(step)`."""
-    pending: list[ast.AST] = [tree] if (tree := _tree(file)) else []
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
-            return False
-        if not _prints(node):
-            pending.extend(ast.iter_child_nodes(node))
-    return tree is not None
-
-
-def _prints(node: ast.AST) -> bool:
-    if isinstance(node, ast.If):
-        return all(map(_prints, [*node.body, *node.orelse]))
-    if not (isinstance(node, ast.Expr) and _called(node.value) in _PRINTING):
+    if (tree := tree_of(file)) is None:
         return False
-    # `print(evaluate(model))` does more than print.
-    inner = [part for part in ast.walk(node.value) if isinstance(part, ast.Call) and part is not node.value]
-    return all(_called(part) in ("item", "format", "len", "float", "round", "get_last_lr") for part in inner)
+    names = (node for node in beyond_printing(tree) if isinstance(node, ast.Name))
+    return not any(node.id == name and isinstance(node.ctx, ast.Load) for node in names)

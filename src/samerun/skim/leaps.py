@@ -1,116 +1,60 @@
-"""Ends a training pass at once, where every batch that is left would do the same to optimizers and schedulers."""
+"""Leaps over steps that would all do the same: to the end of a plain loop's pass, or within a framework's loop."""
 
-import itertools
 from dataclasses import dataclass, field
-from typing import Any
 
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 
-from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.batches import Pass
 from samerun.probe.recorder import recorder
-from samerun.skim import agreement, control_flow
+from samerun.skim import control_flow
+from samerun.skim.framework_loops import FrameworkLoop
+from samerun.skim.reading import Reading, Readings
+from samerun.skim.routine import Routine, Turns
 from samerun.skim.session import Session
 
-_WATCHED_BATCHES = 8
+_WATCHED_TURNS = 8
 _FEWEST_BATCHES = 32
-_SCHEDULERS = ("LRScheduler", "SequentialLR", "ChainedScheduler", "CosineAnnealingWarmRestarts", "ReduceLROnPlateau")
-# Their rate is a function of the count alone, so the ticks in between need not be made.
-_MEMORYLESS = (lr_scheduler.LambdaLR, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+_FEWEST_STEPS = 64
+_LONGEST_PAUSE = 256
+# Frameworks read ahead, so a leap lands this many steps before anything that must happen.
+_MARGIN = 3
+_EVALUATIONS = 2
+# About what a framework's loop does in a second when it is skimmed.
+_STEPS_A_SECOND = 250
 
 
 @dataclass
-class RunUp:
-    """What the script did with a few batches of a pass: for each, the optimizers and schedulers that it stepped."""
-
-    actions: list[list[Any]] = field(default_factory=list)
-    counters: dict[str, int] = field(default_factory=dict)
-    collectives: int = 0
-    regular: bool = True
+class _RunUp:
+    regular: bool
+    counters: dict[str, int]
+    collectives: int
+    turns: Turns = field(default_factory=Turns)
     decided: bool = False
 
 
-class Leaps:
-    def __init__(self, session: Session, ranks: list[int] | None) -> None:
-        self._session, self._ranks = session, ranks or range(agreement.world())
-        self._watched: RunUp | None = None
-        self._rates: dict[Optimizer, list[float]] = {}
-        self._ticking = False
-        self._votes = itertools.count()
-        session.stepping.connect(self._note_step)
-        for name in _SCHEDULERS:
-            intercept(f"torch.optim.lr_scheduler:{name}.step", Layer.SKIM, self._tick)
+class PlainLeaps:
+    """Ends a pass of `for batch in loader` after a few batches."""
 
-    def is_ready(self, run_up: RunUp, source: Pass) -> bool:
-        """Asked before each batch."""
+    def __init__(self, routine: Routine, readings: Readings) -> None:
+        self._routine = routine
+        readings.repeating.connect(self._before_batch)
+
+    def _before_batch(self, reading: Reading, source: Pass) -> None:
+        if reading.run_up is None:
+            regular = _is_long(source) and control_flow.reads_to_the_end(source.loader)
+            reading.run_up = _RunUp(regular, control_flow.counters() if regular else {}, recorder().status.collectives)
+            self._routine.watched = reading.run_up.turns
+        run_up: _RunUp = reading.run_up
         if run_up.decided:
-            return False
-        if not run_up.actions:
-            run_up.regular = _is_long(source) and control_flow.reads_to_the_end(source.loader)
-            run_up.counters = control_flow.counters() if run_up.regular else {}
-            run_up.collectives = recorder().status.collectives
-            self._watched = run_up
-            self._rates.clear()
-        if len(run_up.actions) < _WATCHED_BATCHES:
-            run_up.actions.append([])
-            return False
-        run_up.decided, self._watched = True, None
-        first = run_up.actions[0]
-        able = run_up.regular and any(isinstance(action, Optimizer) for action in first)
-        able = able and all(actions == first for actions in run_up.actions) and len(set(first)) == len(first)
-        able = able and run_up.counters == control_flow.counters()
-        if agreement.world() == 1 or run_up.collectives == recorder().status.collectives:
-            return able
-        # The loop's body makes collective calls, so either all ranks leave it or none.
-        topic = self._session.folder / f"leap-{next(self._votes)}"
-        agreed = agreement.unanimous(topic, str(able), self._ranks, self._session.deadline)
-        if agreed is None:
-            self._session.give_up("the ranks do not keep in step")
-        return able and bool(agreed)
-
-    def leap(self, run_up: RunUp, batches: int) -> None:
-        session, actions = self._session, run_up.actions[0]
-        optimizers = [action for action in actions if isinstance(action, Optimizer)]
-        schedulers = [action for action in actions if action not in optimizers]
-        memoryless = len(schedulers) == 1 and type(schedulers[0]) in _MEMORYLESS
-        while batches:
-            unseen = min(batches - 1, *map(session.unrecorded_steps, optimizers))
-            for optimizer in optimizers:
-                session.credit(optimizer, unseen)
-            ticks = min(unseen, 1) if memoryless else unseen
-            if memoryless:
-                schedulers[0].last_epoch += unseen - ticks
-            for _ in range(ticks):
-                for scheduler in schedulers:
-                    scheduler.step()
-            for action in actions:
-                session.step(action) if action in optimizers else action.step()
-            batches -= unseen + 1
-        if not session.event.leapt:
-            session.amend(leapt=True)
-
-    def _note_step(self, optimizer: Optimizer) -> None:
-        if self._watched is not None:
-            self._note(self._watched, optimizer, optimizer)
-
-    def _tick(self, call: Call, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._watched is None or self._ticking:
-            return call(scheduler, *args, **kwargs)
-        self._note(self._watched, scheduler, scheduler.optimizer)
-        if args or kwargs or not type(scheduler).step.__module__.startswith("torch."):
-            self._watched.regular = False
-        self._ticking = True
-        try:
-            return call(scheduler, *args, **kwargs)
-        finally:
-            self._ticking = False
-            self._rates[scheduler.optimizer] = _rates_of(scheduler.optimizer)
-
-    def _note(self, run_up: RunUp, action: Any, optimizer: Optimizer) -> None:
-        run_up.actions[-1].append(action)
-        # A rate that has moved since its scheduler left it was set by hand.
-        if self._rates.setdefault(optimizer, _rates_of(optimizer)) != _rates_of(optimizer):
-            run_up.regular = False
+            return
+        if len(run_up.turns.actions) < _WATCHED_TURNS:
+            run_up.turns.actions.append([])
+            return
+        run_up.decided, self._routine.watched = True, None
+        able = run_up.regular and run_up.turns.are_alike and run_up.counters == control_flow.counters()
+        if (run_up.collectives == recorder().status.collectives or self._routine.is_agreed(able)) and able:
+            self._routine.repeat(run_up.turns, reading.skip_the_rest())
+            raise StopIteration
 
 
 def _is_long(source: Pass) -> bool:
@@ -120,5 +64,59 @@ def _is_long(source: Pass) -> bool:
         return False
 
 
-def _rates_of(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+class FrameworkLeaps:
+    """Moves a framework's own counters on too, so that it ends its epochs and its run, and evaluates, by itself.
+
+    When to decide depends on the count of steps alone, so all ranks vote at the same steps.
+    """
+
+    def __init__(self, session: Session, routine: Routine, readings: Readings, loop: FrameworkLoop) -> None:
+        self._session, self._routine, self._readings, self._loop = session, routine, readings, loop
+        self._is_steered = loop.is_steered()
+        self._pause = self._countdown = _WATCHED_TURNS
+        self._evaluations: set[int] = set()
+        session.step_begins.connect(self._before_step)
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        routine = self._routine
+        if self._countdown == 0:
+            assert routine.watched is not None
+            turns, routine.watched = routine.watched, None
+            steps = self._free_steps() if turns.are_alike and not self._is_steered else 0
+            leaps = routine.is_agreed(steps) and steps > 0
+            if leaps:
+                self._leap(turns, steps)
+            self._pause = self._countdown = _WATCHED_TURNS if leaps else min(2 * self._pause, _LONGEST_PAUSE)
+        if self._countdown == _WATCHED_TURNS:
+            routine.watched = Turns()
+        if routine.watched is not None:
+            routine.watched.actions.append([])
+        self._countdown -= 1
+
+    def _free_steps(self) -> int:
+        loop, reading = self._loop, self._readings.latest
+        limits = [loop.steps_left()]
+        if loop.reads_a_stream():
+            # Where a stream ends is then never seen, so it is only leapt over where it could not be read in time.
+            if not (self._session.event.unread_stream or loop.steps_to_end() > _STEPS_A_SECOND * self._session.seconds):
+                return 0
+        elif reading is not None and reading.repeated:
+            limits.append(reading.batches_left() // loop.accumulation)
+        else:
+            return 0
+        if (evaluation := loop.next_evaluation()) is not None:
+            step, ahead = evaluation
+            if len(self._evaluations) < _EVALUATIONS or step in self._evaluations:
+                self._evaluations.add(step)
+                limits.append(ahead)
+        steps = min(limits) - _MARGIN
+        return int(steps) if _FEWEST_STEPS <= steps < float("inf") else 0
+
+    def _leap(self, turns: Turns, steps: int) -> None:
+        if not self._loop.reads_a_stream():
+            assert self._readings.latest is not None
+            self._readings.latest.skip(steps * self._loop.accumulation)
+        elif not self._session.event.unread_stream:
+            self._session.amend(unread_stream=True)
+        self._routine.repeat(turns, steps)
+        self._loop.advance(steps)

@@ -14,7 +14,9 @@ from samerun.loop.tensors import is_distributed, is_sharded
 from samerun.probe import collectives, ending
 from samerun.probe.recorder import recorder
 from samerun.record import schema
-from samerun.skim import agreement, forwards, leaps, reading, updates
+from samerun.skim import agreement, forwards, framework_loops, leaps, updates
+from samerun.skim.reading import Readings
+from samerun.skim.routine import Routine
 from samerun.skim.session import Session
 
 _FEWEST_STEPS = 4
@@ -107,11 +109,15 @@ class _Watch:
         if obstacle := "the ranks do not keep in step" if late else _obstacle(self.joined):
             _stop(obstacle)
         session = Session(schema.Skim(position().steps, slow), Path(self.limits.folder), self.limits.skim_seconds)
-        routine = {mode for mode, count in self.steps_with.items() if count >= _ROUTINE_SHARE * position().steps}
+        usual = {mode for mode, count in self.steps_with.items() if count >= _ROUTINE_SHARE * position().steps}
         with together():
-            forwards.take_over(session, routine)
+            forwards.take_over(session, usual)
             updates.take_over(session)
-            reading.take_over(session, leaps.Leaps(session, self.limits.ranks))
+            routine, readings = Routine(session, self.limits.ranks), Readings(session)
+            if loop := framework_loops.running():
+                leaps.FrameworkLeaps(session, routine, readings, loop)
+            else:
+                leaps.PlainLeaps(routine, readings)
 
 
 def _is_lazy() -> bool:

@@ -26,6 +26,7 @@ class Session:
     def __init__(self, event: schema.Skim, folder: Path, seconds: float) -> None:
         Session.current = self
         self.folder, self.deadline = folder, time.monotonic() + seconds
+        self.step_begins: Signal[[Optimizer]] = Signal()
         self.stepping: Signal[[Optimizer]] = Signal()
         # The latest batch is a real one, and not known to be for training.
         self.may_evaluate = False
@@ -33,7 +34,7 @@ class Session:
         self._here, self._record = position(), recorder()
         self._samples_per_step = self._here.samples / self._here.steps
         self._followed: dict[Optimizer, recorded.Followed | None] = {}
-        self._seconds, self._next_sync = seconds, 0.0
+        self.seconds, self._next_sync = seconds, 0.0
         free = shutil.disk_usage(folder).free
         self._least_free = max(free // 2, free - _MOST_DISK)
         self.amend(may_leave_early=may_leave_early())
@@ -54,7 +55,7 @@ class Session:
         self._next_sync = now + _SYNC_SECONDS
         self._record.sync()
         if now > self.deadline:
-            self.give_up(f"it took over {self._seconds:g} s (see --skim-seconds)")
+            self.give_up(f"it took over {self.seconds:g} s (see --skim-seconds)")
         if shutil.disk_usage(self.folder).free < self._least_free:
             self.give_up("what the script writes was filling the disk")
 

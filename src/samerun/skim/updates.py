@@ -1,6 +1,7 @@
 """Leaves out backward passes, clipping and the optimizer's arithmetic while skimming."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -44,6 +45,20 @@ def _no_gradients(call: Call, /, outputs: Any, inputs: Any, *args: Any, **kwargs
     return tuple(tensor * 0 for tensor in ([inputs] if isinstance(inputs, Tensor) else inputs))
 
 
+class _Missing:
+    """Accelerate searches the whole path for an optional package in every step, which is half of a skimmed one."""
+
+    def __init__(self) -> None:
+        self.names: set[tuple[str, ...]] = set()
+
+    def __call__(self, call: Call, /, name: str, package: str | None = None) -> Any:
+        key = name, package or "", *sys.path
+        if key not in self.names and (found := call(name, package)) is not None:
+            return found
+        self.names.add(key)
+        return None
+
+
 def _hook_step(call: Call, step: Call, /) -> Call:
     hooked: Call = call(step)
 
@@ -53,6 +68,7 @@ def _hook_step(call: Call, step: Call, /) -> Call:
             return hooked(optimizer, *args, **kwargs)
         closure = args[0] if args else kwargs.get("closure")
         loss = closure() if callable(closure) else None
+        session.step_begins(optimizer)
         session.stepping(optimizer)
         session.step(optimizer)
         return loss
@@ -71,4 +87,7 @@ def take_over(session: Session) -> None:
     intercept("torch.optim:Optimizer.zero_grad", Layer.SKIM, _nothing)
     intercept("torch.nn:Module.zero_grad", Layer.SKIM, _nothing)
     intercept("torch.nn.utils.clip_grad:clip_grad_norm_", Layer.SKIM, _no_norm)
+    intercept("torch.nn.utils.clip_grad:_get_total_norm", Layer.SKIM, _no_norm)
+    intercept("torch.nn.utils.clip_grad:_clip_grads_with_norm_", Layer.SKIM, _nothing)
     intercept("torch.nn.utils.clip_grad:clip_grad_value_", Layer.SKIM, _nothing)
+    intercept("importlib.util:find_spec", Layer.SKIM, _Missing())

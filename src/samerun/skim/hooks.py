@@ -1,0 +1,52 @@
+"""Whether the code that a user hands to a framework would notice steps being left out."""
+
+import ast
+import inspect
+from types import CodeType
+from typing import Any
+
+from samerun.skim.syntax import beyond_printing, name_of, tree_of
+
+_TRUSTED = ("builtins", "abc", "typing", "torch", "transformers", "lightning", "lightning_fabric", "pytorch_lightning")
+_STEP_NUMBERS = ("global_step", "total_batch_idx")
+_BATCH_NUMBERS = ("batch_idx", "batch_nb", "batch_index")
+
+
+def act_on_the_step(parts: list[Any]) -> bool:
+    """Whether these objects' own methods may set a rate, or depend on the step's number or on a count of their own."""
+    kinds = {kind for part in parts for kind in type(part).__mro__ if kind.__module__.partition(".")[0] not in _TRUSTED}
+    members = [member for kind in kinds for member in vars(kind).values() if inspect.isfunction(member)]
+    codes = [getattr(inspect.unwrap(member), "__code__", member.__code__) for member in members]
+    # A dataclass's methods are generated, and have no file.
+    definitions = {code: _definition(code) for code in codes if code.co_filename != "<string>"}
+    if None in definitions.values() or any(map(_sets_a_rate, {code.co_filename for code in definitions})):
+        return True
+    nodes = [(code.co_name, node) for code, tree in definitions.items() if tree for node in beyond_printing(tree)]
+    counted = {name_of(node.target) for _, node in nodes if isinstance(node, ast.AugAssign)}
+    tests = [node.test for _, node in nodes if isinstance(node, ast.If | ast.IfExp | ast.While)]
+    if any(isinstance(part, ast.Attribute) and part.attr in counted for test in tests for part in ast.walk(test)):
+        return True
+    return any(_reads_the_step(method, node) for method, node in nodes)
+
+
+def _definition(code: CodeType) -> ast.AST | None:
+    for node in ast.walk(tree) if (tree := tree_of(code.co_filename)) else ():
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = next(iter(getattr(node, "decorator_list", ())), node)
+            if first.lineno == code.co_firstlineno:
+                return node
+    return None
+
+
+def _sets_a_rate(file: str) -> bool:
+    """Anywhere in the file, since a hook may leave it to a helper."""
+    nodes = ast.walk(tree) if (tree := tree_of(file)) else ()
+    stored = (node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+    return any(isinstance(key, ast.Constant) and key.value == "lr" for key in stored)
+
+
+def _reads_the_step(method: str, node: ast.AST) -> bool:
+    if not isinstance(getattr(node, "ctx", None), ast.Load):
+        return False
+    evaluates = any(word in method for word in ("validation", "test", "predict"))
+    return name_of(node) in _STEP_NUMBERS or (name_of(node) in _BATCH_NUMBERS and not evaluates)
