@@ -1,7 +1,7 @@
 """Correct programs of many shapes are proved, and what cannot be verified is unproven."""
 
 import pytest
-from programs import PARTS, lines, program
+from programs import BROADCAST_BY_HAND, PARTS, lines, program
 from verdicts import assert_clean, assert_names, assert_same
 
 SEQUENCES = """
@@ -65,6 +65,18 @@ CORRECT = {
         """,
         "loader": "loader = DataLoader(Batches(), batch_size=None)",
         "epoch": "pass",
+    },
+    "gradients that are slices of a buffer, one as long as a batch": {
+        "wrap": lines(
+            BROADCAST_BY_HAND,
+            "flat = torch.zeros(163)",
+            "for p, at in zip(net.parameters(), (0, 96, 112, 160)):\n    p.grad = flat[at : at + p.numel()].view_as(p)",
+        ),
+        "loader": "batch = 16 // world",
+        "epoch": "pass",
+        "loop": "for rows in torch.arange(240).view(-1, world, batch)[:, rank]:",
+        "loss": "loss = F.cross_entropy(model(X[rows]), Y[rows])",
+        "backward": "flat.zero_()\nloss.backward()\ndist.all_reduce(flat)\nflat /= world",
     },
     "a parameter outside any module": {
         "optimizer": "gain = nn.Parameter(torch.ones(()))\noptimizer = torch.optim.Adam([gain, *model.parameters()])",

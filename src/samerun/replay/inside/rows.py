@@ -40,6 +40,9 @@ def deal(tensor: Tensor, ids: list[int], name: Hashable) -> Tensor:
         if not path.exists() or path.stat().st_size != row.numel() * row.element_size():
             return tensor
         raw_bytes(row)[:] = path.read_bytes()
+    # A copy would no longer be a view, and what has as many rows as a batch may be a slice of a gradient buffer.
+    if torch.equal(dealt, rows):
+        return tensor
     return torch.empty_like(tensor).copy_(dealt.movedim(0, stage.told.axis))
 
 
