@@ -143,3 +143,15 @@ def test_an_optimizer_that_may_hide_a_schedule_stays_unchecked(check_script):
     own = ("optimizer = torch.optim.SGD", "class Own(torch.optim.SGD): pass\noptimizer = Own")
     result = check_script(script(own), n=1, **QUICK)
     assert [status(result, name) for name in ("schedule-horizon", "repeated-order")] == ["skipped", "passed"]
+
+
+@pytest.mark.parametrize(("parts", "codes"), [("8 // world * world", []), ("7 // world * world", ["missing-samples"])])
+def test_a_stream_that_ends_while_it_is_skimmed_is_counted(check_script, parts, codes):
+    stream = f"""
+class Parts(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((torch.full((4,), n / 1e5), torch.zeros(1)) for n in range(rank, 7000 * ({parts}), world))
+loader = DataLoader(Parts(), batch_size=1000 // world)
+"""
+    changes = ("checker =", f"{stream}checker ="), ("3 * len(loader)", "1e9"), ("range(3)", "range(1)")
+    assert alarms(check_script(script(*changes), **QUICK)) == codes

@@ -37,6 +37,10 @@ class Share:
         """How many samples the pass has, within a batch, even if it was not seen to its end."""
         if self.complete:
             return self.size
+        # A stream is read to its end even while skimming, and counted beyond the samples that a record describes.
+        is_read = self.source and self.source.iterable and not (self.stream.skim and self.stream.skim.unread_stream)
+        if self.source and is_read and (end := self.stream.pass_ends.get(self.source.id)):
+            return end.samples
         return self.source.batches * self.batches[0].size if self.source and self.source.batches else None
 
     @property

@@ -29,6 +29,9 @@ def check(runs: Runs) -> Outcomes:
             continue
         own, theirs = epochs[0], references[0]
         counts = _coverage(own, theirs), _coverage(theirs, None)
+        if own.first.source and own.first.source.iterable and not (own.complete and theirs.complete):
+            # A stream may hold equal samples, so a count of different ones is not set against a count of all.
+            counts = _planned(own), _planned(theirs)
         if counts[1] is None and counts[0] is not None and _has_at_most(runs.reference, theirs, counts[0]):
             continue
         if counts[0] is None or counts[1] is None:
@@ -56,10 +59,14 @@ def check(runs: Runs) -> Outcomes:
             )
 
 
+def _planned(epoch: Epoch) -> int | None:
+    planned = [share.planned for share in epoch.shares]
+    return None if None in planned else sum(filter(None, planned))
+
+
 def _coverage(epoch: Epoch, reference: Epoch | None) -> int | None:
     if not epoch.complete:
-        planned = [share.planned for share in epoch.shares]
-        return None if None in planned else sum(filter(None, planned))
+        return _planned(epoch)
     source, keys = epoch.first.source, epoch.keys(reference)
     if not keys[0][0] or (source and source.replacement):
         return epoch.size
