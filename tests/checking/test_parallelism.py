@@ -1,7 +1,7 @@
 """Ranks are compared within their own data-parallel group, so other kinds of parallelism raise no false alarm."""
 
 import pytest
-from programs import PARTS, lines, program
+from programs import AVERAGE_BY_HAND, PARTS, lines, program
 from verdicts import assert_clean, assert_names, assert_same
 
 from samerun import checking
@@ -75,3 +75,68 @@ def test_a_reference_of_several_processes(warm_launcher, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(program(loss=PARTS["loss"] + " / world"))
     result = checking.check(*(script_command(["train.py"], n) for n in (2, 4)), Settings(), launcher=warm_launcher)
     assert "1/2 of" in assert_names(result, "gradient-scale", "cross_entropy").message
+
+
+ONE_GROUP = "model = " + SPLIT.format('init_device_mesh("cpu", (world,))')
+WITH_DROPOUT = "net = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 8), nn.Dropout(0.2), nn.Linear(8, 3))"
+SEED_BY_RANK = "torch.manual_seed(rank)"
+OWN_ORDER = WHOLE_BATCH.replace("1, 0)", "1, 0, seed=rank)")
+UNSHARED = {
+    "samples": ({"loader": OWN_ORDER}, "DataLoader(", "different samples"),
+    "weights": ({"net": lines(SEED_BY_RANK, WITH_DROPOUT)}, "nn.Sequential", "different weights"),
+    "noise before a split": (
+        {"wrap": lines(ONE_GROUP, SEED_BY_RANK), "loss": "loss = F.cross_entropy(model(F.dropout(x, 0.1)), y)"},
+        "manual_seed(rank)",
+        "different values",
+    ),
+    "noise after it": (
+        {"net": WITH_DROPOUT, "wrap": lines(ONE_GROUP, SEED_BY_RANK)},
+        "manual_seed(rank)",
+        "different values",
+    ),
+}
+
+
+@pytest.mark.parametrize(("parts", "line", "words"), UNSHARED.values(), ids=UNSHARED)
+def test_what_a_tensor_parallel_group_must_share(check_script, parts, line, words):
+    source = program(**{"seed": IMPORTS, "loader": WHOLE_BATCH, "wrap": ONE_GROUP, **parts})
+    assert words in assert_names(check_script(source, replay=False), "tensor-parallel-mismatch", line).message
+
+
+BY_ROWS = """
+from torch.distributed.tensor import Shard
+plan = {"0": ColwiseParallel(input_layouts=Shard(0)), "2": RowwiseParallel(output_layouts=Shard(0))}
+model = parallelize_module(net, init_device_mesh("cpu", (world,)), plan)
+"""
+SHARED = {
+    "one seed": {"loader": WHOLE_BATCH, "net": WITH_DROPOUT, "wrap": ONE_GROUP},
+    "a broadcast batch": {
+        "loader": OWN_ORDER,
+        "wrap": ONE_GROUP,
+        "loss": lines("dist.broadcast(x, 0), dist.broadcast(y, 0)", PARTS["loss"]),
+    },
+    "sharded rows": {"wrap": BY_ROWS, "loss": PARTS["loss"] + " / world"},
+}
+
+
+@pytest.mark.parametrize("parts", SHARED.values(), ids=SHARED)
+def test_a_tensor_parallel_group_that_agrees_is_proved(check_script, parts):
+    assert_same(check_script(program(seed=IMPORTS, **parts)))
+
+
+IN_PAIRS = "pairs = init_device_mesh('cpu', (world // 2 or 1, min(world, 2)), mesh_dim_names=('across', 'within'))"
+DDP_IN_PAIRS = lines(IN_PAIRS, "model = DDP(net, process_group=pairs.get_group('within'))")
+
+
+@pytest.mark.parametrize(
+    ("wrap", "line"),
+    [(DDP_IN_PAIRS, "DDP(net"), (lines(IN_PAIRS, "model = fully_shard(net, mesh=pairs['within'])"), "fully_shard(net")],
+    ids=["DDP", "FSDP2"],
+)
+def test_a_wrapper_that_covers_only_some_ranks(check_script, wrap, line):
+    assert_names(check_script(program(seed=IMPORTS, wrap=wrap), n=4, replay=False), "unsynced-gradients", line)
+
+
+def test_groups_that_are_then_averaged_by_hand_are_proved(check_script):
+    across = AVERAGE_BY_HAND.replace("(p.grad)", "(p.grad, group=pairs.get_group(0))").replace("world", "pairs.size(0)")
+    assert_same(check_script(program(seed=IMPORTS, wrap=DDP_IN_PAIRS, backward=lines(PARTS["backward"], across)), n=4))

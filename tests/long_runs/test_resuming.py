@@ -34,10 +34,19 @@ for epoch in range(first, 4):
     torch.save({**state, "epoch": epoch, "generator": torch.get_rng_state()}, f"last-{rank}.pt")
 """
 DISTRIBUTED = (
-    ("import os,", "import torch.distributed.checkpoint as dcp, os,"),
+    ("import os,", "import torch.distributed.checkpoint as dcp, torch.distributed.checkpoint.state_dict, os,"),
+    ("    saved = torch", "    dcp.state_dict.get_optimizer_state_dict(model, optimizer)\n    saved = torch"),
     ('if os.path.exists("last-0.pt"):', 'if os.path.exists("shards"):'),
     ('model.load_state_dict(saved["model"])', 'dcp.load(model.state_dict(), checkpoint_id="shards")'),
     ("    state = {", '    dcp.save(model.state_dict(), checkpoint_id="shards")\n    state = {'),
+)
+
+
+AVERAGED = (
+    ("first = 0", "first, average = 0, torch.optim.swa_utils.AveragedModel(model.module)"),
+    ("    first = saved", '    average.load_state_dict(saved["average"])\n    first = saved'),
+    ("    scheduler.step()", "    scheduler.step()\n    average.update_parameters(model.module)"),
+    ('"epoch": epoch,', '"epoch": epoch, "average": average.state_dict(),'),
 )
 
 
@@ -63,7 +72,7 @@ def outcome(result):
 
 def test_a_whole_checkpoint_goes_on_exactly(resume, tmp_path):
     """The weights go through a distributed checkpoint, and the rest through `torch.save`."""
-    result = resume(*DISTRIBUTED)
+    result = resume(*DISTRIBUTED, *AVERAGED)
     assert (result.findings, outcome(result)) == ((), ("passed", ""))
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
@@ -88,6 +97,11 @@ def test_unloaded_weights_and_one_generator_for_all_ranks(resume):
     weights, generators = result.findings
     assert "weights on rank 0" in weights.message and "torch.load" in marked_line(weights)
     assert "ranks 0 and 1 draw the same" in generators.message
+
+
+def test_a_moving_average_that_is_not_loaded(resume):
+    (finding,) = resume(*AVERAGED, *without("average.load"), n=1).findings
+    assert "moving average" in finding.message and "AveragedModel" in marked_line(finding)
 
 
 def test_fresh_noise_is_only_a_note(resume):

@@ -55,6 +55,22 @@ def disagreements(runs: Runs, part: Callable[[schema.Detail], dict[str, float | 
             yield Disagreement(step, names, len(tables[0][step]), max(gaps.values()))
 
 
+def shard_disagreement(run: Run) -> tuple[int, float] | None:
+    """The first step at which replicas that hold the same shards have other gradients for them, and by what share."""
+    holders: dict[tuple[int, ...], list[int]] = {}
+    for place, stream in enumerate(run.replicas):
+        shards = [weight for weight in stream.weights.values() if weight.sharded]
+        if any(weight.deviation for weight in shards):
+            holders.setdefault(tuple(weight.digest for weight in shards), []).append(place)
+    twins = [places for places in holders.values() if len(places) > 1]
+    for steps in steps_side_by_side(run) if twins else ():
+        for places in twins:
+            norms = [norm for place in places if (norm := steps[place].shard_gradient_norm) is not None]
+            if norms and max(norms) - min(norms) > 100 * _NORM_SLACK * max(norms):
+                return steps[0].index, 1 - min(norms) / max(norms)
+    return None
+
+
 def unequal_at_start(runs: Runs) -> list[str]:
     replicas, shards = runs.candidate.replicas, own_shards(runs)
     return [

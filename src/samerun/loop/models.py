@@ -92,8 +92,9 @@ def models_holding(tensors: list[Tensor]) -> list[Model]:
     return [model for root in roots.values() if (model := model_of(root))]
 
 
-def ids_of_parameters() -> set[int]:
-    return {id(parameter) for module in _living() for parameter in module._parameters.values()}
+def all_parameters() -> list[tuple[nn.Module, Tensor]]:
+    """Of every module, called or not."""
+    return [(module, tensor) for module in _living() for tensor in module._parameters.values() if tensor is not None]
 
 
 @functools.cache

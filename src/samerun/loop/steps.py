@@ -163,8 +163,19 @@ def _step(step: Call, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[
     return result
 
 
+def _create_state(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Distributed checkpoints give a new optimizer its state by a step at a rate of zero, which is no training."""
+    here = position()
+    stepping, here.stepping = here.stepping, True
+    try:
+        return call(*args, **kwargs)
+    finally:
+        here.stepping = stepping
+
+
 def install() -> None:
     intercept("torch.nn:Module._call_impl", Layer.PROBE, _call_module)
     intercept("torch.autograd:backward", Layer.PROBE, _backward)
     intercept("torch.optim:Optimizer.__init__", Layer.PROBE, _build_optimizer)
     intercept("torch.optim:Optimizer.profile_hook_step", Layer.PROBE, _hook_step)
+    intercept("torch.distributed.checkpoint.state_dict:_init_optim_state", Layer.PROBE, _create_state)

@@ -17,10 +17,20 @@ def install(options: Mapping[str, Any]) -> None:
 
     def attach(torch: ModuleType) -> None:
         with together():
-            from samerun.probe import collectives, draws, ending, evaluation, recorder, samples, steps, weights
+            from samerun.probe import (
+                collectives,
+                draws,
+                ending,
+                evaluation,
+                recorder,
+                replicated,
+                samples,
+                steps,
+                weights,
+            )
 
             recorder.configure(options)
-            for part in (collectives, weights, samples, draws, steps, evaluation, ending):
+            for part in (collectives, replicated, weights, samples, draws, steps, evaluation, ending):
                 part.install()
 
     when_imported("torch", attach)

@@ -67,6 +67,8 @@ class Measurement:
             gradient_norms, weight_norms = read[0].tolist(), read[1].tolist()
             change, driven = read[4] - read[2], read[3] != 0
             step.gradient_norm = finite(math.hypot(*gradient_norms)) if all(whole) else None
+            if shards := [norm for norm, kept in zip(gradient_norms, whole, strict=True) if not kept]:
+                step.shard_gradient_norm = finite(math.hypot(*shards))
             step.gradients = _digest([norm for norm, kept in zip(gradient_norms, whole, strict=True) if kept])
             step.weights = _digest(weight_norms)
             step.update = finite(change.square().mean().sqrt().item()) if len(change) else 0.0

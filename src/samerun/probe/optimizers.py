@@ -45,7 +45,7 @@ def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
         weights.describe(model, training=True)
     named = named_parameters()
     names = {id(tensor): name for name, tensor in reversed(named.items())}
-    held = {id(tensor) for ref in _optimizers if (other := ref()) is not None for tensor in steps.parameters_of(other)}
+    held = ids_of_held()
     record = recorder()
     return schema.Optimizer(
         id=number,
@@ -59,6 +59,11 @@ def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
         orphans=[name for name, tensor in named.items() if tensor.grad is not None and id(tensor) not in held],
         settings=_settings(optimizer),
     )
+
+
+def ids_of_held() -> set[int]:
+    """Of the tensors that any optimizer holds."""
+    return {id(tensor) for ref in _optimizers if (other := ref()) is not None for tensor in steps.parameters_of(other)}
 
 
 def named_parameters() -> dict[str, Tensor]:

@@ -65,25 +65,49 @@ class Run:
     @cached_property
     def replicas(self) -> list[Stream]:
         """One data-parallel group: the ranks that hold the same part of the model, and should get different data."""
-        trained = [stream for stream in self.streams if stream.steps] or self.streams
-        lead = trained[0]
         if self.world == 1:
-            return [lead]
-        if data := lead.parallel("ddp", "fsdp"):
-            return [stream for stream in self.streams if stream.rank in data.ranks]
-        return [stream for stream in self.streams if _role(stream) == _role(lead)]
+            return [self._lead]
+        return self.streams if self.is_wider_than_declared else self._group_of(self._lead)
+
+    @property
+    def _lead(self) -> Stream:
+        return next((stream for stream in self.streams if stream.steps), self.streams[0])
+
+    def _group_of(self, member: Stream) -> list[Stream]:
+        if data := member.parallel("ddp", "fsdp"):
+            ranks = set(data.ranks)
+            return [stream for stream in self.streams if stream.rank in ranks]
+        return [stream for stream in self.streams if _role(stream) == _role(member)]
+
+    @cached_property
+    def is_wider_than_declared(self) -> bool:
+        """Ranks outside the wrapper's group are replicas too if they train the same model on other samples."""
+        lead = self._lead
+        group = set(self._group_of(lead))
+        outside = next((stream for stream in self.streams if stream not in group), None)
+        if outside is None or lead.parallel("pipeline") or lead.has_samples_of(outside):
+            return False
+        if lead.parallel("tensor") or lead.all(schema.Replicated):
+            return lead.parallel("rows") is not None
+        digests = [{name: weight.digest for name, weight in stream.weights.items()} for stream in (lead, outside)]
+        return digests[0] == digests[1]
 
     def place_of(self, stream: Stream) -> int:
         """A rank's place in its own data-parallel group. Ranks with the same place get the same data."""
-        if data := stream.parallel("ddp", "fsdp"):
-            return data.ranks.index(stream.rank)
-        return [other for other in self.streams if _role(other) == _role(stream)].index(stream) if self.world > 1 else 0
+        if self.world == 1:
+            return 0
+        if self.is_wider_than_declared:
+            return self.streams.index(stream)
+        data = stream.parallel("ddp", "fsdp")
+        return data.ranks.index(stream.rank) if data else self._group_of(stream).index(stream)
 
     @property
     def width(self) -> int:
         """The size of the data-parallel group, counting ranks whose files are not here."""
         data = self.first.parallel("ddp", "fsdp")
-        return len(data.ranks) if data else len(self.replicas) + len(self.missing_ranks)
+        if data and not self.is_wider_than_declared:
+            return len(data.ranks)
+        return len(self.replicas) + len(self.missing_ranks)
 
     @property
     def frameworks(self) -> list[str]:

@@ -49,11 +49,22 @@ class Group:
 
 @dataclass
 class Parallel:
-    """A wrapper or schedule that spreads a model over these ranks."""
+    """A wrapper or schedule that spreads a model over these ranks. With "rows", each gives it a part of a batch."""
 
-    kind: Literal["ddp", "fsdp", "tensor", "pipeline", "join"]
+    kind: Literal["ddp", "fsdp", "tensor", "pipeline", "join", "rows"]
     ranks: list[int]
     site: int
+
+
+@dataclass
+class Replicated:
+    """A tensor that a split layer took to be equal on `ranks`: its norm and two projections. Calls count from one."""
+
+    window: int
+    call: int
+    site: int
+    ranks: list[int]
+    sketch: list[float]
 
 
 @dataclass
@@ -134,6 +145,8 @@ class Step:
     ticks: int | None = None
     # The rest is measured at fewer steps. The digests are of each tensor's norm, shards left out.
     gradient_norm: float | None = None
+    # Of this rank's shards alone.
+    shard_gradient_norm: float | None = None
     gradients: int | None = None
     weights: int | None = None
     update: float | None = None
@@ -304,6 +317,8 @@ class Moment:
     # For each site that drew: the site, its generator's state, and where that was seeded.
     draws: list[tuple[int, int, int]] = field(default_factory=list)
     weights: int | None = None
+    # The weights that no optimizer holds, by where their modules were built: the site, their number, and a digest.
+    unheld: list[tuple[int, int, int]] = field(default_factory=list)
     state: int | None = None
     rates: list[float] = field(default_factory=list)
     ticks: int | None = None
@@ -343,6 +358,7 @@ class Status:
 
 
 Event = (
-    Process | Site | Group | Parallel | Model | Optimizer | Scheduler | Step | Detail | Backward
-    | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim | Checkpoint | Moment | Note | End
+    Process | Site | Group | Parallel | Replicated | Model | Optimizer | Scheduler | Step | Detail
+    | Backward | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
+    | Checkpoint | Moment | Note | End
 )  # fmt: skip

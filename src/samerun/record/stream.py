@@ -82,6 +82,14 @@ class Stream:
     def weights(self) -> dict[str, schema.Weight]:
         return {f"{model.key}/{weight.name}": weight for model in self.models.values() for weight in model.weights}
 
+    def has_samples_of(self, other: "Stream") -> bool:
+        """Whether the first batches are the same ones, however augmented. True where that is not known."""
+        pairs = zip(self.training[:2], other.training[:2], strict=False)
+        return all(
+            own.indices == theirs.indices if own.indices and own.draws else own.fields == theirs.fields
+            for own, theirs in pairs
+        )
+
     def steps_of(self, optimizer: int) -> list[schema.Step]:
         return [step for step in self.steps if step.optimizer == optimizer]
 

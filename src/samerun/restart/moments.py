@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Layer
-from samerun.loop import batches, draws, generators, steps
+from samerun.loop import batches, draws, generators, models, steps
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_readable, local, raw_bytes, strided
 from samerun.probe import optimizers
@@ -77,9 +77,19 @@ def _describe(moment: schema.Moment, optimizer: Optimizer) -> None:
     states = [state[tensor] for tensor in parameters if state.get(tensor)]
     moment.weights = _digest(parameters)
     moment.state = _digest(own[key] for own in states for key in sorted(own, key=str)) if states else None
+    moment.unheld = _unheld()
     moment.rates = _rates(optimizer)
     if (scheduler := optimizers.scheduler_of(optimizer)) is not None:
         moment.ticks, moment.forecast = int(scheduler.last_epoch), _forecast(scheduler, optimizer)
+
+
+def _unheld() -> list[tuple[int, int, int]]:
+    held = optimizers.ids_of_held()
+    by_birth: dict[Stack, list[Tensor]] = {}
+    for module, tensor in models.all_parameters():
+        if id(tensor) not in held and (stack := models.built_at(module)):
+            by_birth.setdefault(stack, []).append(tensor)
+    return [(recorder().site(stack), len(tensors), _digest(tensors)) for stack, tensors in by_birth.items()]
 
 
 def _rates(optimizer: Any) -> list[float]:

@@ -2,10 +2,10 @@
 
 Why it matters: a long job is restarted many times, and each restart then repeats data or noise, or loses what the
 schedule and the optimizer had reached. It is checked with `--resume-at STEP`.
-Usual cause: a checkpoint with the weights but not the optimizer, the scheduler, each rank's generators or the place in
-the epoch.
+Usual cause: a checkpoint with the weights but not the optimizer, the scheduler, a moving average, each rank's
+generators or the place in the epoch.
 Not reported: samples or random numbers that differ from the unbroken run's but repeat nothing, which is only a note.
-Blind spot: buffers, and weights that no optimizer holds, such as a moving average.
+Blind spot: buffers, and a moving average that is kept outside any module.
 """
 
 import dataclasses
@@ -87,7 +87,7 @@ def _cannot_go_on(resumed: Run, step: int, location: Location | None) -> Finding
 
 def _compare(ranks: list[Continuation]) -> Outcomes:
     """One finding for each kind of state, from the rank where it is worst."""
-    for part in (_weights, _optimizer, _schedule, _data, _generators):
+    for part in (_weights, _unheld_weights, _optimizer, _schedule, _data, _generators):
         outcomes = [outcome for rank in ranks for outcome in part(rank)]
         if part is _generators:
             outcomes += _shared_generators(ranks)
@@ -108,6 +108,20 @@ def _weights(rank: Continuation) -> Outcomes:
             "does not bring the weights back",
             "save the model's `state_dict()` in full precision, and load it strictly, into the same wrapping",
         )
+
+
+def _unheld_weights(rank: Continuation) -> Outcomes:
+    """On rank 0 alone, since the others often leave their copy of a moving average as it was built."""
+    theirs, own = rank.pairs[0]
+    expected = {(rank.unbroken.place(site, 4), count): digest for site, count, digest in theirs.unheld}
+    for site, count, digest in own.unheld if rank.resumed.rank == 0 and theirs.weights == own.weights else ():
+        if expected.get((rank.resumed.place(site, 4), count), digest) != digest:
+            yield _finding(
+                "weights that no optimizer holds, such as a moving average, are not what they were",
+                rank.resumed.location(site),
+                "is built afresh at a restart",
+                "save this module's `state_dict()` too, and load it after the module is built",
+            )
 
 
 def _optimizer(rank: Continuation) -> Outcomes:

@@ -2,14 +2,16 @@
 
 Why it matters: each replica then learns from its own shard alone, and the one that is saved has seen 1/N of the data.
 Usual cause: the forward pass goes round the DDP wrapper (`model.module(...)`, or an unwrapped model's method); a
-parameter lies outside the wrapper; `no_sync` covers the last micro-batch too.
-Not reported: `no_sync` on all but the last micro-batch; shards; weights that are averaged after every step instead.
+parameter lies outside the wrapper; `no_sync` covers the last micro-batch too; the wrapper's group or mesh leaves
+out ranks that have samples of their own.
+Not reported: `no_sync` on all but the last micro-batch; shards of one tensor; weights that are averaged after
+every step instead.
 """
 
-from samerun.evidence.replicas import disagreements
+from samerun.evidence.replicas import disagreements, shard_disagreement
 from samerun.findings import Finding
 from samerun.record import schema
-from samerun.record.run import Runs
+from samerun.record.run import Run, Runs
 from samerun.rules._kit import Outcomes, Unchecked, advice, listed, related
 
 ORDER = 12
@@ -21,6 +23,8 @@ def check(runs: Runs) -> Outcomes:
     stream = run.first
     found = next(disagreements(runs, lambda detail: detail.gradients), None)
     if found is None:
+        if shards := shard_disagreement(run):
+            yield _unreduced_shards(run, *shards)
         return
     if stream.parallel("join"):
         yield Unchecked("under `Join`, ranks' steps do not line up")
@@ -33,7 +37,10 @@ def check(runs: Runs) -> Outcomes:
     last = next((b for b in backwards if not b.through_wrapper), backwards[-1]) if backwards else None
     backward_at = stream.location(last.site) if last else None
     location, label = backward_at, "leaves each rank with its own gradient"
-    if len(found.names) < 0.9 * found.out_of and any(backward.synchronised for backward in backwards):
+    if run.is_wider_than_declared and (group := stream.parallel("ddp")):
+        location, label = stream.location(group.site), f"reduces among {len(group.ranks)} of {run.width} ranks only"
+        fix = "give DDP all ranks that train on samples of their own, as it has with no `process_group`"
+    elif len(found.names) < 0.9 * found.out_of and any(backward.synchronised for backward in backwards):
         location, label = stream.location(stream.weights[found.names[0]].site), "its gradient is never reduced"
         fix = "put these parameters inside the module that DDP wraps, and unfreeze or add them before wrapping"
     elif not stream.parallel("ddp"):
@@ -60,5 +67,25 @@ def check(runs: Runs) -> Outcomes:
             "which": listed(found.names),
         },
         related=related((backward_at, "the backward pass"), besides=location),
+        fix=fix,
+    )
+
+
+def _unreduced_shards(run: Run, step: int, gap: float) -> Finding:
+    stream = run.first
+    group = stream.parallel("fsdp")
+    backwards = [backward.site for backward in stream.all(schema.Backward)]
+    if run.is_wider_than_declared and group:
+        sites, label = [group.site], f"reduces among {len(group.ranks)} of {run.width} ranks only"
+        fix = "give `fully_shard` the whole mesh: with two dimensions, it replicates along the first"
+    else:
+        sites, label = backwards[-1:], "leaves each copy of a shard with its own gradient"
+        fix = "call `set_requires_all_reduce(True)` before the last micro-batch of each step"
+    return Finding(
+        "unsynced-gradients",
+        "gradients are not reduced between the ranks that hold the same shards",
+        location=stream.location(*sites),
+        label=label,
+        evidence={"candidate": f"at step {step + 1}, their norms differ between ranks by up to {gap:.1%}"},
         fix=fix,
     )

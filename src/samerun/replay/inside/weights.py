@@ -84,7 +84,7 @@ def _delivered(batch: batches.Batch) -> None:
 
 def _optimizer_built(optimizer: Optimizer) -> None:
     _optimizers.append(weakref.ref(optimizer))
-    known = {id(tensor) for tensor in _outside_modules.values()} | models.ids_of_parameters()
+    known = {id(tensor) for tensor in _outside_modules.values()} | {id(t) for _, t in models.all_parameters()}
     for tensor in steps.parameters_of(optimizer):
         if id(tensor) not in known:
             name = f"optimizer/tensor {len(_outside_modules) + 1}"
