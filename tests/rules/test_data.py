@@ -88,6 +88,13 @@ def test_without_set_epoch_the_order_repeats_on_both_sides(observe):
     assert "has the same fault" in finding.evidence.values()
 
 
+def test_an_order_that_only_repeats_from_a_later_epoch(observe):
+    longer = "dataset, epochs = TensorDataset(X, Y), 4"
+    stuck = observe(dataset=longer, epoch="sampler.set_epoch(epoch if world == 1 else min(epoch, 2))")
+    assert "after the first 2" in assert_names(stuck, "repeated-order", "in loader").message
+    assert_clean(observe(dataset=longer, epoch="sampler.set_epoch(min(epoch, 2))"))
+
+
 def test_a_repeated_order_is_found_without_a_loader(observe):
     order = "torch.randperm(240, generator=torch.Generator().manual_seed(epoch * (world == 1)))"
     assert_names(observe(**without_a_loader(order)), "repeated-order", "model(x)")

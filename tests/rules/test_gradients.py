@@ -16,6 +16,22 @@ def test_going_round_the_wrapper_leaves_gradients_unreduced(observe):
     assert_names(observe(loss="loss = F.cross_entropy(model.module(x), y)"), "unsynced-gradients", "model.module(x)")
 
 
+def test_an_epochs_last_and_shorter_step_must_be_reduced_too(observe):
+    loss = """
+    with contextlib.nullcontext() if {synced} else model.no_sync():
+        F.cross_entropy(model(x), y).backward()
+    """
+    parts = {
+        "dataset": "dataset, batch = TensorDataset(X, Y), 12 // world",
+        "loop": "for n, (x, y) in enumerate(loader, 1):",
+        "backward": "",
+        "step": "if n % 3 == 0 or n == 20:\n    optimizer.step()\n    optimizer.zero_grad()",
+    }
+    finding = assert_names(observe(loss=loss.format(synced="n % 3 == 0"), **parts), "unsynced-gradients", "backward")
+    assert "step 7" in finding.message and "2 micro-batches and not 3" in finding.evidence["candidate"]
+    assert_clean(observe(loss=loss.format(synced="n % 3 == 0 or n == 20"), **parts))
+
+
 def test_no_sync_must_leave_out_the_last_micro_batch(prove, observe):
     backward = """
     optimizer.zero_grad()

@@ -29,6 +29,12 @@ def test_shared_noise_is_placed_at_its_seed(observe, noisy, at):
     assert_names(observe(seed=ONE_SEED, loss=f"loss = F.cross_entropy(model({noisy}), y)"), "shared-noise", at)
 
 
+def test_shared_noise_is_placed_at_a_later_seed_that_overwrites_the_ranks_own(observe):
+    parts = {"dataset": "dataset, epochs = TensorDataset(X, Y), 4", "end": "torch.manual_seed(epoch)"}
+    result = observe(loss="loss = F.cross_entropy(model(F.dropout(x, 0.2)), y)", **parts)
+    assert_names(result, "shared-noise", "manual_seed(epoch)")
+
+
 def test_shared_noise_is_found_where_padding_makes_the_states_differ(observe):
     loss = "wide = x.repeat(1, 2 + int(y[0] + y[1]))\nloss = F.cross_entropy(model(F.dropout(wide, 0.2)[:, :6]), y)"
     assert_names(observe(seed=ONE_SEED, loss=loss), "shared-noise", "manual_seed")

@@ -22,6 +22,8 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     gaps = [gap for name, run in named.items() if run for gap in _gaps(name, run)]
     checks += [Check("record", "skipped", gap, blocks_proof=True) for gap in gaps]
     notes = [note for run in named.values() if run for note in run.notes() if note not in run.notes("fault")]
+    if runs.replay and runs.replay.notice:
+        notes.append(runs.replay.notice)
     setups = {(run.device, run.world, len(run.streams)) for run in named.values() if run}
     if runs.reference and setups == {("cpu", 1, 1)}:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")

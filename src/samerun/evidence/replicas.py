@@ -55,6 +55,17 @@ def disagreements(runs: Runs, part: Callable[[schema.Detail], dict[str, float | 
             yield Disagreement(step, names, len(tables[0][step]), max(gaps.values()))
 
 
+def lone_disagreement(runs: Runs) -> list[schema.Step] | None:
+    """A step, not recorded tensor by tensor, with equal weights and unequal gradients, after which replicas parted."""
+    if own_shards(runs) or next(disagreements(runs, lambda detail: detail.weights), None) is None:
+        return None
+    steps = first_disagreement(runs.candidate, lambda step: step.gradients)
+    if steps is None or steps[0].weights is None or len({step.weights for step in steps}) > 1:
+        return None
+    norms = [step.gradient_norm or 0.0 for step in steps]
+    return steps if max(norms) - min(norms) > 100 * _NORM_SLACK * max(norms) else None
+
+
 def shard_disagreement(run: Run) -> tuple[int, float] | None:
     """The first step at which replicas that hold the same shards have other gradients for them, and by what share."""
     holders: dict[tuple[int, ...], list[int]] = {}

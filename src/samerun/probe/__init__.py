@@ -1,11 +1,14 @@
 """Observes a training process, and writes its record. It judges nothing, and changes no result."""
 
+import importlib
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 from samerun.inject.imports import when_imported
 from samerun.inject.intercept import together
+
+_PARTS = ("collectives", "replicated", "weights", "samples", "draws", "steps", "graphs", "evaluation", "ending")
 
 
 def install(options: Mapping[str, Any]) -> None:
@@ -17,20 +20,10 @@ def install(options: Mapping[str, Any]) -> None:
 
     def attach(torch: ModuleType) -> None:
         with together():
-            from samerun.probe import (
-                collectives,
-                draws,
-                ending,
-                evaluation,
-                recorder,
-                replicated,
-                samples,
-                steps,
-                weights,
-            )
+            from samerun.probe import recorder
 
             recorder.configure(options)
-            for part in (collectives, replicated, weights, samples, draws, steps, evaluation, ending):
-                part.install()
+            for part in _PARTS:
+                importlib.import_module(f"{__name__}.{part}").install()
 
     when_imported("torch", attach)

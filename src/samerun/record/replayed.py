@@ -100,6 +100,8 @@ class Replay:
     # The steps only differ when the micro-batches hold other samples than the reference's.
     on_both_sides: bool = False
     mismatched_input: MismatchedInput | None = None
+    # What the proof leaves out.
+    notice: str = ""
     # Further evidence, by the code that it is for.
     extra: dict[str, Any] = field(default_factory=dict)
 

@@ -179,6 +179,13 @@ class Backward:
 
 
 @dataclass
+class NewGraph:
+    """Under `check`: after `step` steps, operators near the loss were joined as they had not been before."""
+
+    step: int
+
+
+@dataclass
 class Pass:
     """One iteration over a loader. `length` and `dataset` describe the data set behind any Subset."""
 
@@ -359,6 +366,6 @@ class Status:
 
 Event = (
     Process | Site | Group | Parallel | Replicated | Model | Optimizer | Scheduler | Step | Detail
-    | Backward | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
+    | Backward | NewGraph | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
     | Checkpoint | Moment | Note | End
 )  # fmt: skip

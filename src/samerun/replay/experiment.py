@@ -1,6 +1,7 @@
 """Runs the replay: the reference leads, a nudged rerun measures rounding, and the candidate is compared."""
 
 import dataclasses
+import functools
 import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +13,10 @@ from samerun.record.run import Run, Runs
 from samerun.replay.alignment import mismatched_input, verify
 from samerun.replay.comparison import compare
 from samerun.replay.exchange import Instructions, Report
+from samerun.replay.later import extend
 from samerun.replay.localisation import localise, location
 from samerun.replay.passes import Order, run_passes
-from samerun.replay.plan import Plan, Unproven, make_plan
+from samerun.replay.plan import Plan, Unproven, disk_for, make_plan, tensor_bytes
 from samerun.staging.workspace import Setup, Workspace
 
 # One unit in the last place of a float32.
@@ -43,18 +45,24 @@ def replay(
         found = experiment.run(explained)
         for follow_up in follow_ups:
             follow_up(experiment, found)
-        return found
+        if found.status != "equal" or found.repetition != 1:
+            return found
+        return extend(found, runs, functools.partial(_longer, experiment, runs.reference, explained))
     except Unproven as obstacle:
         # Between devices, other inputs may be an operator's doing.
         mismatch = experiment.blame_inputs() if experiment and runs.reference.device == runs.candidate.device else None
         return Replay("unproven", str(obstacle), mismatched_input=mismatch)
 
 
+def _longer(first: "Experiment", reference: Run, explained: bool, plan: Plan) -> Replay:
+    _require_room(first.workspace, reference, plan.steps)
+    return Experiment(first.workspace, first.reference, first.candidate, plan).run(explained)
+
+
 def _require_room(workspace: Workspace, reference: Run, steps: int) -> None:
-    sizes = [4 * math.prod(weight.shape) for weight in reference.first.weights.values() if not weight.tied_to]
-    disk, free = sum(sizes) * (2 * steps + 1), shutil.disk_usage(workspace.folder).free
+    disk, free = disk_for(reference, steps), shutil.disk_usage(workspace.folder).free
     if disk > 2**28:
-        memory = 2 * max(sizes) / 1e9
+        memory = 2 * max(tensor_bytes(reference)) / 1e9
         workspace.progress(
             f"the replay needs {disk / 1e9:.1f} GB of disk, and {memory:.1f} GB more memory in each process", None
         )
@@ -88,7 +96,7 @@ class Experiment:
         self._store: str | None = None
 
     def run(self, explained: bool) -> Replay:
-        first = self.trial("the reference's first steps on both sides")
+        first = self.trial(f"the reference's first {self.plan.steps} steps on both sides")
         self._require_sharp(first.steps)
         if not first.differing:
             return self._weighting_on_both_sides() or self._result("equal", first)

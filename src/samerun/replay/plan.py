@@ -39,11 +39,12 @@ class Plan:
     reference_is_split: bool
 
 
-def make_plan(reference: Run, candidate: Run, steps_each: int) -> Plan:
+def make_plan(reference: Run, candidate: Run, wanted: int, in_all: bool = False) -> Plan:
+    """`wanted` counts the steps of each optimizer or, with `in_all`, of all together."""
     sides = (reference, candidate)
     if any(run.first.parallel("pipeline") for run in sides):
         raise Unproven("it does not cover pipeline parallelism")
-    steps = _steps(reference, candidate, steps_each)
+    steps = _steps(reference, candidate, wanted, in_all)
     batches = [[_batches(stream, steps) for stream in run.replicas] for run in sides]
     loaders = {len(rank) for side in batches for rank in side}
     if loaders == {0}:
@@ -89,15 +90,25 @@ def make_plan(reference: Run, candidate: Run, steps_each: int) -> Plan:
     )
 
 
-def _steps(reference: Run, candidate: Run, each: int) -> int:
+def _steps(reference: Run, candidate: Run, each: int, in_all: bool) -> int:
     """Enough for every optimizer to take its steps, where they take turns."""
-    available = min(stream.status.steps for run in (reference, candidate) for stream in run.replicas)
-    wanted = max(course.steps[:each][-1].index + 1 for course in courses(reference))
+    streams = [stream for run in (reference, candidate) for stream in run.replicas]
+    available = min(stream.skim.step if stream.skim else stream.status.steps for stream in streams)
+    wanted = each if in_all else max(course.steps[:each][-1].index + 1 for course in courses(reference))
     steps = min(available, wanted, 8 * each)
     orders = [[step.optimizer for step in run.first.steps[:steps]] for run in (reference, candidate)]
     if not steps or orders[0] != orders[1]:
         raise Unproven("the sides do not step their optimizers in the same order")
     return steps
+
+
+def disk_for(reference: Run, steps: int) -> int:
+    """In bytes: the initial weights, and each step's gradients and weights."""
+    return sum(tensor_bytes(reference)) * (2 * steps + 1)
+
+
+def tensor_bytes(run: Run) -> list[int]:
+    return [4 * math.prod(weight.shape) for weight in run.first.weights.values() if not weight.tied_to]
 
 
 def _batches(stream: Stream, steps: int) -> list[list[schema.Samples]]:

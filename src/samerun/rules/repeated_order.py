@@ -1,7 +1,8 @@
 """The candidate visits its samples in the same order in every epoch.
 
 Why it matters: it keeps meeting the same batches, where shuffling was meant to vary them.
-Usual cause: `DistributedSampler` shuffles by an epoch number that the script never advances.
+Usual cause: `DistributedSampler` shuffles by an epoch number that the script never advances, or advances on a sampler
+that it has since replaced.
 Not reported: a loader that does not shuffle on either side; an epoch of one batch.
 """
 
@@ -16,6 +17,7 @@ from samerun.rules._kit import Outcomes, Unchecked, count, related, side
 
 ORDER = 23
 _SHOWN_EPOCHS = 6
+_FEWEST_IN_A_LATE_ORDER = 8
 
 
 def check(runs: Runs) -> Outcomes:
@@ -27,9 +29,10 @@ def check(runs: Runs) -> Outcomes:
                 yield Unchecked("it needs two epochs, and the observation ended within the first (see --max-samples)")
             continue
         reshuffled = len(theirs) > 1 and not _all_alike(theirs)
-        if not _all_alike(own) or (source and source.batches == 1) or not (reshuffled or (source and source.shuffles)):
+        since = 0 if _all_alike(own) else _stuck_since(own, theirs) if len(own) == len(epochs) else None
+        if since is None or (source and source.batches == 1) or not (reshuffled or (source and source.shuffles)):
             continue
-        first = epochs[0].first
+        first, own, theirs = epochs[since].first, own[since:], theirs[since:]
         evidence: dict[str, object] = {}
         if runs.reference and theirs:
             trusted = f"a new order in each of {len(theirs)} epochs" if reshuffled else "has the same fault"
@@ -41,7 +44,7 @@ def check(runs: Runs) -> Outcomes:
         }
         yield Finding(
             "repeated-order",
-            "every epoch visits the samples in the same order",
+            f"every epoch {f'after the first {since} ' * bool(since)}visits the samples in the same order",
             location=first.iterated_at,
             label="starts with the same batch each time",
             evidence=evidence,
@@ -69,6 +72,15 @@ def _orders_without_a_loader(share: Share) -> list[list[Hashable]]:
             return [list(itertools.chain(*batches[start : start + length])) for start in starts]
         seen.update(batch)
     return []
+
+
+def _stuck_since(own: list[list[Hashable]], theirs: list[list[Hashable]]) -> int | None:
+    """The epoch from which only the candidate keeps one order, as where `set_epoch` goes to an earlier sampler."""
+    since = len(own) - 1
+    while since and len(set(own[since])) >= _FEWEST_IN_A_LATE_ORDER and _all_alike(own[since - 1 : since + 1]):
+        since -= 1
+    pairs = [list(pair) for pair in itertools.pairwise(theirs[since : len(own)])]
+    return since if pairs and not any(map(_all_alike, pairs)) else None
 
 
 def _all_alike(orders: list[list[Hashable]]) -> bool:

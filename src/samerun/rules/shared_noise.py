@@ -65,7 +65,11 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
     stream = run.first
     site, partner, *_ = sites = max(shared, key=lambda sites: _equal_windows(*sites[:2]))
     what = "dropout masks" if all(sites[0].first.kind == "dropout" for sites in shared) else "random numbers"
-    location = stream.location(site.first.seed_site, site.first.site)
+    # A seed for each rank may be overwritten later by one for all.
+    states = {draw.window: draw.state for draw in partner.draws}
+    later = (draw for draw in site.draws if draw.window >= site.first.window and states.get(draw.window) == draw.state)
+    seed_site = next(later, site.first).seed_site
+    location = stream.location(seed_site, site.first.site)
     equal = _equal_windows(site, partner)
     pair = f"ranks {site.stream.rank} and {partner.stream.rank}"
     seen = f"{pair} draw from one state in {equal} of {len(site.draws)} batches"
@@ -76,7 +80,7 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
     if all(previews := [found.first.preview for found in sites]):
         rows = [[int(digit, 16) / 15 for digit in preview] for preview in previews]
         evidence["draws"] = {"ranks": [found.stream.rank for found in sites], "rows": rows}
-    own_generator = stream.location(site.first.seed_site) is None
+    own_generator = stream.location(seed_site) is None
     return Finding(
         "shared-noise",
         f"ranks draw the same {what} for different samples",

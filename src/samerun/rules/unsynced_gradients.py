@@ -8,7 +8,7 @@ Not reported: `no_sync` on all but the last micro-batch; shards of one tensor; w
 every step instead.
 """
 
-from samerun.evidence.replicas import disagreements, shard_disagreement
+from samerun.evidence.replicas import disagreements, lone_disagreement, shard_disagreement
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Run, Runs
@@ -25,6 +25,8 @@ def check(runs: Runs) -> Outcomes:
     if found is None:
         if shards := shard_disagreement(run):
             yield _unreduced_shards(run, *shards)
+        elif not stream.parallel("join") and (steps := lone_disagreement(runs)):
+            yield _unreduced_step(run, steps[0])
         return
     if stream.parallel("join"):
         yield Unchecked("under `Join`, ranks' steps do not line up")
@@ -68,6 +70,21 @@ def check(runs: Runs) -> Outcomes:
         },
         related=related((backward_at, "the backward pass"), besides=location),
         fix=fix,
+    )
+
+
+def _unreduced_step(run: Run, step: schema.Step) -> Finding:
+    stream = run.first
+    backwards = [backward.site for backward in stream.all(schema.Backward)]
+    usual = stream.steps_of(step.optimizer)[0].micro_batches
+    short = f", which has {step.micro_batches} micro-batches and not {usual}" * (step.micro_batches < usual)
+    return Finding(
+        "unsynced-gradients",
+        f"the gradients of step {step.index + 1:,} are not reduced across ranks",
+        location=stream.location(*backwards[-1:], stream.optimizers[step.optimizer].step_site),
+        label="leaves each rank with its own gradient in that step",
+        evidence={"candidate": f"from equal weights, the gradients differ between ranks at that step{short}"},
+        fix="reduce before every step, an epoch's last and shorter one too: run its last micro-batch outside `no_sync`",
     )
 
 

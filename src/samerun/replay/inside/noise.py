@@ -15,6 +15,8 @@ from samerun.remedies.keying import CannotKey
 from samerun.replay.exchange import NoisePlace
 from samerun.replay.inside import stage
 
+_EARLY_BACKWARDS = 8
+
 _keys = keying.Keys(seed=0)
 # The state that the default generator should be in, unless something drew from it unseen.
 _expected: list[tuple[Any, int]] = []
@@ -80,12 +82,22 @@ def _neutralise(draw: Draw, proceed: Callable[[], Any]) -> Any:
     try:
         if draw.kind == "dropout":
             return _dropout(draw)
-        return proceed() if place is None else _numbers(draw, place)
+        return _unplanned(draw, proceed(), where) if place is None else _numbers(draw, place)
     except CannotKey:
         _doubt(f"`{draw.name}` at {where[0]}:{where[1]}")
         return proceed()
     finally:
         _expected[:] = [(generator, generators.state_digest(generator)) for generator, _ in _expected]
+
+
+def _unplanned(draw: Draw, result: Any, where: tuple[str, int, str]) -> Any:
+    """Noise for each sample that begins late in a run is not in the records, and so has no key."""
+    samples = len(stage.current_batch()[1]) if position().backwards > _EARLY_BACKWARDS else 0
+    if samples and (shape := drawn_shape(draw, result)):
+        is_flattened = draw.kind != "permutation" and shape[0] % samples == 0
+        if samples in shape or is_flattened:
+            _doubt(f"`{draw.name}` at {where[0]}:{where[1]}")
+    return result
 
 
 def _doubt(what: str) -> None:

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -25,6 +26,8 @@ _hooked: set[str] = set()
 _calls: collections.Counter[Hashable] = collections.Counter()
 _backward_order = itertools.count()
 _outermost: list[nn.Module] = []
+# What has been traced of the outputs in the current outermost call.
+_in_call: list[tuple[weakref.ref[Tensor], Traced]] = []
 
 
 def _is_traced() -> bool:
@@ -68,6 +71,10 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
         key = f"{model}/{name} {earlier} {path} {torch.is_grad_enabled()}"
         is_outermost = bool(_outermost) and module is _outermost[0]
         traced = Traced(name, type(module).__name__, key, ids, list(tensor.shape), is_outermost, built_at, called_at)
+        # A last layer's output is the model's own, and may go straight into the loss.
+        for inner in (inner for output, inner in _in_call if is_outermost and output() is tensor):
+            inner.outermost = True
+        _in_call.append((weakref.ref(tensor), traced))
         values = store.whole(tensor).clone()
         traced.values = {axis: _summary(*[_rows(values, axis, len(ids))] * 2) for axis in axes}
         traced.starts = {axis: _corner(values, axis, len(ids), slice(2)) for axis in axes}
@@ -85,7 +92,7 @@ def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> 
     for axis in traced.values:
         rows, slopes = _rows(values, axis, samples), _rows(gradient, axis, samples)
         traced.gradients[axis] = _summary(slopes, rows)
-    # The last layer's output is often the model's own, and gets its gradient first.
+    # The last layer's output may be the model's own in another shape, and gets its gradient first.
     if (
         (traced.outermost or not traced.backward_order)
         and 0 in traced.values
@@ -97,6 +104,7 @@ def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> 
 
 def _forward(forward: steps.Forward) -> None:
     _outermost[:] = [forward.module]
+    _in_call.clear()
     if forward.model.key not in _hooked:
         _hooked.add(forward.model.key)
         for name, module in {id(module): (name, module) for name, module in forward.model.modules()}.values():
