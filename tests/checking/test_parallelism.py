@@ -24,6 +24,14 @@ schedule = ScheduleGPipe(PipelineStage(model, rank, world, torch.device("cpu")),
 
 PROVED = {
     "FSDP2": (2, {"wrap": 'model = fully_shard(net, mesh=init_device_mesh("cpu", (world,)))'}),
+    "FSDP2 with shards that start equal": (
+        2,
+        {
+            "net": "net = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 4))\n"
+            "for p in net.parameters():\n    p.data = p.data[: len(p) // 2].repeat(2, *[1] * (p.dim() - 1))",
+            "wrap": 'model = fully_shard(net, mesh=init_device_mesh("cpu", (world,)))',
+        },
+    ),
     "HSDP": (
         4,
         {
@@ -133,8 +141,13 @@ DDP_IN_PAIRS = lines(IN_PAIRS, "model = DDP(net, process_group=pairs.get_group('
     [(DDP_IN_PAIRS, "DDP(net"), (lines(IN_PAIRS, "model = fully_shard(net, mesh=pairs['within'])"), "fully_shard(net")],
     ids=["DDP", "FSDP2"],
 )
-def test_a_wrapper_that_covers_only_some_ranks(check_script, wrap, line):
-    assert_names(check_script(program(seed=IMPORTS, wrap=wrap), n=4, replay=False), "unsynced-gradients", line)
+def test_a_wrapper_that_covers_only_some_ranks(check_script, tmp_path, wrap, line):
+    result = check_script(program(seed=IMPORTS, wrap=wrap), n=4, replay=False, keep=tmp_path / "kept")
+    assert_names(result, "unsynced-gradients", line)
+    # Without a reference, the groups may be folds or islands.
+    alone = checking.report([tmp_path / "kept/candidate"], Settings())
+    assert_clean(alone)
+    assert any("only a reference tells" in check.reason for check in alone.checks)
 
 
 def test_groups_that_are_then_averaged_by_hand_are_proved(check_script):

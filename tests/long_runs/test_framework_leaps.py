@@ -68,8 +68,10 @@ def test_a_leap_gives_the_rates_and_evaluations_of_the_real_run(check_script, tm
     assert course(tmp_path / "skimmed/candidate") == course(tmp_path / "real/candidate")
 
 
-def test_a_hook_that_acts_on_the_step_sees_every_step(check_script, tmp_path):
+@pytest.mark.parametrize("test", ["state.global_step % 100 == 0", "state.epoch > 0.825"])
+def test_a_hook_that_acts_on_the_step_sees_every_step(check_script, tmp_path, test):
     stops = TRAINER.replace("print(state.global_step)", "control.should_training_stop = True")
+    stops = stops.replace("state.global_step % 100 == 0", test)
     result = check_script(stops, n=1, keep=tmp_path / "kept", **QUICK)
     assert result.candidate.steps == 100
     assert not read_run(tmp_path / "kept/candidate").first.skim.leapt

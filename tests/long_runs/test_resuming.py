@@ -45,7 +45,7 @@ DISTRIBUTED = (
 AVERAGED = (
     ("first = 0", "first, average = 0, torch.optim.swa_utils.AveragedModel(model.module)"),
     ("    first = saved", '    average.load_state_dict(saved["average"])\n    first = saved'),
-    ("    scheduler.step()", "    scheduler.step()\n    average.update_parameters(model.module)"),
+    ("optimizer.step()", "optimizer.step()\n        average.update_parameters(model.module)"),
     ('"epoch": epoch,', '"epoch": epoch, "average": average.state_dict(),'),
 )
 
@@ -102,6 +102,13 @@ def test_unloaded_weights_and_one_generator_for_all_ranks(resume):
 def test_a_moving_average_that_is_not_loaded(resume):
     (finding,) = resume(*AVERAGED, *without("average.load"), n=1).findings
     assert "moving average" in finding.message and "AveragedModel" in marked_line(finding)
+    assert finding.severity == "error"
+
+
+def test_a_spare_copy_that_is_not_loaded_is_only_a_note(resume):
+    fills = ("    state = {", "    average.update_parameters(model.module)\n    state = {")
+    result = resume(AVERAGED[0], fills, ("range(first, 4)", "range(first, 2)"), n=1)
+    assert [finding.severity for finding in result.findings] == ["note"]
 
 
 def test_fresh_noise_is_only_a_note(resume):

@@ -32,6 +32,7 @@ def record(command: Command, folder: Path) -> int:
 
 def report(folders: Sequence[Path], settings: Settings) -> Result:
     *reference, candidate = map(_read, folders)
+    candidate.is_compared = bool(reference)
     return apply_accepted(conclude(Runs(candidate, reference[0] if reference else None)), settings.accept)
 
 

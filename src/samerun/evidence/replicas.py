@@ -56,11 +56,12 @@ def disagreements(runs: Runs, part: Callable[[schema.Detail], dict[str, float | 
 
 
 def lone_disagreement(runs: Runs) -> list[schema.Step] | None:
-    """A step, not recorded tensor by tensor, with equal weights and unequal gradients, after which replicas parted."""
+    """A step, not recorded tensor by tensor, at which the gradients differ, and only after which the weights do."""
     if own_shards(runs) or next(disagreements(runs, lambda detail: detail.weights), None) is None:
         return None
     steps = first_disagreement(runs.candidate, lambda step: step.gradients)
-    if steps is None or steps[0].weights is None or len({step.weights for step in steps}) > 1:
+    parted = first_disagreement(runs.candidate, lambda step: step.weights)
+    if steps is None or parted is None or parted[0].index <= steps[0].index:
         return None
     norms = [step.gradient_norm or 0.0 for step in steps]
     return steps if max(norms) - min(norms) > 100 * _NORM_SLACK * max(norms) else None
@@ -68,11 +69,11 @@ def lone_disagreement(runs: Runs) -> list[schema.Step] | None:
 
 def shard_disagreement(run: Run) -> tuple[int, float] | None:
     """The first step at which replicas that hold the same shards have other gradients for them, and by what share."""
-    holders: dict[tuple[int, ...], list[int]] = {}
+    holders: dict[tuple[tuple[int, ...], ...], list[int]] = {}
     for place, stream in enumerate(run.replicas):
-        shards = [weight for weight in stream.weights.values() if weight.sharded]
-        if any(weight.deviation for weight in shards):
-            holders.setdefault(tuple(weight.digest for weight in shards), []).append(place)
+        shards = tuple(tuple(weight.shard) for weight in stream.weights.values() if weight.sharded)
+        if shards and all(shards):
+            holders.setdefault(shards, []).append(place)
     twins = [places for places in holders.values() if len(places) > 1]
     for steps in steps_side_by_side(run) if twins else ():
         for places in twins:

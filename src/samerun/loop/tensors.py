@@ -48,6 +48,15 @@ def is_sharded(tensor: Any) -> bool:
     return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
 
 
+def shard_of(tensor: Any) -> list[int]:
+    places = tensor.device_mesh.get_coordinate() if is_distributed(tensor) else None
+    return (
+        [place for place, how in zip(places, tensor.placements, strict=True) if not how.is_replicate()]
+        if places
+        else []
+    )
+
+
 def local(tensor: Any) -> Tensor:
     """This process's part of a tensor, dense and outside autograd. Makes no collective call."""
     part: Tensor = tensor._local_tensor.detach() if is_distributed(tensor) else tensor.detach()

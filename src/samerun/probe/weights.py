@@ -13,7 +13,7 @@ from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import lazy, models, steps
 from samerun.loop.models import Model
 from samerun.loop.signals import position, thread
-from samerun.loop.tensors import is_readable, is_sharded, local, raw_bytes, strided
+from samerun.loop.tensors import is_readable, is_sharded, local, raw_bytes, shard_of, strided
 from samerun.probe.recorder import guarded, recorder
 from samerun.record import schema
 
@@ -55,7 +55,7 @@ def describe(model: Model, training: bool) -> None:
         weight.site = record.site(models.built_at(module, own_name))
         weight.buffer, weight.frozen = not is_parameter, is_parameter and not tensor.requires_grad
         weight.sharded, weight.loaded = is_sharded(tensor), own_name in _loaded.get(module, ())
-        weight.tied_to = names.get(id(tensor))
+        weight.shard, weight.tied_to = shard_of(tensor), names.get(id(tensor))
         names.setdefault(id(tensor), name)
         weights.append(weight)
         samples.append(strided(local(tensor), _MOST_VALUES))

@@ -29,6 +29,8 @@ class Run:
             )
         # Where nothing in the record says so, the launcher can: the processes were idle, and waiting.
         self.hung = False
+        # Whether another run shows what it was meant to do. Set before anything is asked of it.
+        self.is_compared = True
         self.skimmed = any(stream.skim for stream in self.streams)
         for stream in self.streams if self.skimmed else ():
             stream.end_at_skim()
@@ -80,17 +82,26 @@ class Run:
         return [stream for stream in self.streams if _role(stream) == _role(member)]
 
     @cached_property
-    def is_wider_than_declared(self) -> bool:
-        """Ranks outside the wrapper's group are replicas too if they train the same model on other samples."""
+    def _outsider(self) -> Stream | None:
+        """A rank outside the lead's group, if it has samples of its own."""
         lead = self._lead
         group = set(self._group_of(lead))
         outside = next((stream for stream in self.streams if stream not in group), None)
-        if outside is None or lead.parallel("pipeline") or lead.has_samples_of(outside):
+        return None if outside is None or lead.parallel("pipeline") or lead.has_samples_of(outside) else outside
+
+    @cached_property
+    def has_other_groups(self) -> bool:
+        """Ranks outside the wrapper's group train the same model on other samples, by mistake or as folds do."""
+        lead, outside = self._lead, self._outsider
+        if outside is None or lead.parallel("tensor") or lead.all(schema.Replicated):
             return False
-        if lead.parallel("tensor") or lead.all(schema.Replicated):
-            return lead.parallel("rows") is not None
-        digests = [{name: weight.digest for name, weight in stream.weights.items()} for stream in (lead, outside)]
-        return digests[0] == digests[1]
+        own, theirs = ({name: (w.digest, w.shard) for name, w in one.weights.items()} for one in (lead, outside))
+        return own == theirs
+
+    @cached_property
+    def is_wider_than_declared(self) -> bool:
+        """All ranks are replicas, whatever the wrappers say."""
+        return bool(self._outsider and self._lead.parallel("rows")) or (self.has_other_groups and self.is_compared)
 
     def place_of(self, stream: Stream) -> int:
         """A rank's place in its own data-parallel group. Ranks with the same place get the same data."""

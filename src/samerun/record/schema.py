@@ -81,6 +81,8 @@ class Weight:
     buffer: bool = False
     frozen: bool = False
     sharded: bool = False
+    # Of a DTensor: this rank's place along each axis of the mesh that it is sharded over.
+    shard: list[int] = field(default_factory=list)
     loaded: bool = False
     tied_to: str | None = None
 

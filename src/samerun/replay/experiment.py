@@ -156,7 +156,7 @@ class Experiment:
             )
         candidate, *nudged = run_passes(self.workspace, orders, doing)
         self.nudged = self.nudged or nudged[0]
-        self.last = Trial(following, lead, candidate, compare(lead, self.nudged, candidate))
+        self.last = Trial(following, lead, candidate, self._compare(lead, candidate))
         if reason := verify(lead, candidate).unconfirmed:
             raise Unproven(reason)
         return self.last
@@ -185,7 +185,10 @@ class Experiment:
         (reports,) = run_passes(self.workspace, [Order(getattr(self, side), told, job)], doing)
         if reason := verify(self.last.lead, reports).unconfirmed:
             raise Unproven(reason)
-        return compare(self.last.lead, self.nudged, reports)
+        return self._compare(self.last.lead, reports)
+
+    def _compare(self, lead: list[Report], others: list[Report]) -> list[ReplayedStep]:
+        return [step for step in compare(lead, self.nudged, others) if step.index not in self.plan.ignored]
 
     def _require_sharp(self, steps: list[ReplayedStep]) -> None:
         sizes = [tensor.reference for step in steps for tensor in step.gradients]
@@ -210,7 +213,7 @@ class Experiment:
         return Replay(status, "", trial.steps, ["initial weights", "sample order", *neutralised], self.plan.repetition)
 
     def _diagnose(self, found: Replay, traced: Trial) -> None:
-        step = traced.steps[traced.instructions.traced_step or 0]
+        step = next(step for step in traced.steps if step.index == traced.instructions.traced_step)
         found.loss_at = location(traced.candidate[0].loss_at)
         found.rescaled = _clipping_factors(traced.candidate)
         alignment = verify(traced.lead, traced.candidate)

@@ -1,9 +1,10 @@
 """Replays on to where the loss changes, since the first steps prove nothing of a term that they do not have."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from samerun.evidence.gradients import constant_scale, measured
+from samerun.evidence.schedules import courses
 from samerun.record import schema
 from samerun.record.replayed import Replay
 from samerun.record.run import Run, Runs
@@ -23,12 +24,17 @@ def extend(first: Replay, runs: Runs, run: Callable[[Plan], Replay]) -> Replay:
     if not within or reference.device != candidate.device:
         return _uncovered(first, changes, "")
     try:
-        later = run(_plan(reference, candidate, within[-1] + 2))
+        plan = _plan(reference, candidate, within[0], within[-1] + 2)
     except Unproven as obstacle:
         return _uncovered(first, changes, f" ({obstacle})")
+    try:
+        later = run(plan)
+    except Unproven as obstacle:
+        reason = f"the first steps agree, but the loss changes at step {within[0] + 1:,}, and from there on {obstacle}"
+        return Replay("unproven", reason, extra=first.extra)
     if (step := later.first_difference) is None:
-        proved = dataclasses.replace(first, steps=later.steps, neutralised=later.neutralised)
-        return _uncovered(proved, [step for step in changes if step >= len(later.steps)], "")
+        proved = dataclasses.replace(first, steps=first.steps + later.steps, neutralised=later.neutralised)
+        return _uncovered(proved, [step for step in changes if step >= plan.steps], "")
     if later.moved_by_redealing or constant_scale(later):
         return dataclasses.replace(later, extra=first.extra)
     # Over many steps, a script's own state may part by right, as a factor that is drawn once an epoch does.
@@ -36,7 +42,7 @@ def extend(first: Replay, runs: Runs, run: Callable[[Plan], Replay]) -> Replay:
     return Replay("unproven", f"{reason}; --replay-steps {step.index + 2} shows where", extra=first.extra)
 
 
-def _plan(reference: Run, candidate: Run, steps: int) -> Plan:
+def _plan(reference: Run, candidate: Run, since: int, steps: int) -> Plan:
     sides = (reference.first, candidate.first)
     starts = [
         {side.passes[b.source].step for b in side.training if b.source is not None and b.step < steps} for side in sides
@@ -46,7 +52,19 @@ def _plan(reference: Run, candidate: Run, steps: int) -> Plan:
     plan = make_plan(reference, candidate, steps, in_all=True)
     if plan.repetition != 1:
         raise Unproven("a step before it has another number of samples than on the reference")
-    return plan
+    ignored = frozenset({*range(since), *_short_steps(reference), *_short_steps(candidate)})
+    if ignored.issuperset(range(plan.steps)):
+        raise Unproven("that is an epoch's last and smaller batch")
+    return dataclasses.replace(plan, ignored=ignored)
+
+
+def _short_steps(run: Run) -> Iterator[int]:
+    """Scripts rarely weigh an epoch's last and smaller batch exactly, and "same" does not say that they do."""
+    for course in courses(run):
+        real = [step for step in course.steps if step.batch]
+        for before, step, after in zip(real, real[1:], real[2:] + real[:1], strict=False):
+            if step.batch < min(before.batch, after.batch):
+                yield step.index
 
 
 def _uncovered(replay: Replay, changes: list[int], why: str) -> Replay:

@@ -37,6 +37,8 @@ class Plan:
     axis: int
     already_aligned: bool
     reference_is_split: bool
+    # Steps that are only replayed to get to later ones.
+    ignored: frozenset[int] = frozenset()
 
 
 def make_plan(reference: Run, candidate: Run, wanted: int, in_all: bool = False) -> Plan:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from samerun import __version__
 from samerun.findings import Finding, Location, Result
 from samerun.report.source import relative
 
@@ -30,7 +31,7 @@ def to_json(result: Result) -> str:
 
 def dump(document: Mapping[str, Any]) -> str:
     """`document` under the format number, as strict JSON: NaN and the infinities become null."""
-    return json.dumps(_plain({"format": FORMAT, **document}), indent=2, allow_nan=False) + "\n"
+    return json.dumps(_plain({"format": FORMAT, "version": __version__, **document}), indent=2, allow_nan=False) + "\n"
 
 
 def finding_fields(finding: Finding) -> dict[str, Any]:

@@ -4,7 +4,8 @@ Why it matters: a long job is restarted many times, and each restart then repeat
 schedule and the optimizer had reached. It is checked with `--resume-at STEP`.
 Usual cause: a checkpoint with the weights but not the optimizer, the scheduler, a moving average, each rank's
 generators or the place in the epoch.
-Not reported: samples or random numbers that differ from the unbroken run's but repeat nothing, which is only a note.
+Not reported: samples or random numbers that differ from the unbroken run's but repeat nothing, which is only a note;
+so is a spare copy of the model that stands still in the steps after the checkpoint.
 Blind spot: buffers, and a moving average that is kept outside any module.
 """
 
@@ -113,14 +114,20 @@ def _weights(rank: Continuation) -> Outcomes:
 def _unheld_weights(rank: Continuation) -> Outcomes:
     """On rank 0 alone, since the others often leave their copy of a moving average as it was built."""
     theirs, own = rank.pairs[0]
-    expected = {(rank.unbroken.place(site, 4), count): digest for site, count, digest in theirs.unheld}
+    expected, later = (
+        {(rank.unbroken.place(site, 4), count): digest for site, count, digest in moment.unheld}
+        for moment in (theirs, rank.pairs[-1][0])
+    )
     for site, count, digest in own.unheld if rank.resumed.rank == 0 and theirs.weights == own.weights else ():
-        if expected.get((rank.resumed.place(site, 4), count), digest) != digest:
+        if expected.get(key := (rank.resumed.place(site, 4), count), digest) != digest:
+            # One that stands still may be a spare copy, which is filled before each use.
+            moves = later.get(key, expected[key]) != expected[key]
             yield _finding(
                 "weights that no optimizer holds, such as a moving average, are not what they were",
                 rank.resumed.location(site),
                 "is built afresh at a restart",
                 "save this module's `state_dict()` too, and load it after the module is built",
+                "error" if moves else "note",
             )
 
 

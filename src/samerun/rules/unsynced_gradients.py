@@ -21,6 +21,10 @@ EXPLAINS = ("replica-drift", "clip-before-sync", "gradient-scale", "loss-weighti
 def check(runs: Runs) -> Outcomes:
     run = runs.candidate
     stream = run.first
+    if run.has_other_groups and not run.is_wider_than_declared:
+        yield Unchecked(
+            "several groups of ranks train the same model, and only a reference tells if they should be one"
+        )
     found = next(disagreements(runs, lambda detail: detail.gradients), None)
     if found is None:
         if shards := shard_disagreement(run):
@@ -83,7 +87,7 @@ def _unreduced_step(run: Run, step: schema.Step) -> Finding:
         f"the gradients of step {step.index + 1:,} are not reduced across ranks",
         location=stream.location(*backwards[-1:], stream.optimizers[step.optimizer].step_site),
         label="leaves each rank with its own gradient in that step",
-        evidence={"candidate": f"from equal weights, the gradients differ between ranks at that step{short}"},
+        evidence={"candidate": f"their norms differ between ranks at that step{short}"},
         fix="reduce before every step, an epoch's last and shorter one too: run its last micro-batch outside `no_sync`",
     )
 

@@ -1,8 +1,10 @@
 """The counters of Trainer's and Lightning's loops. Each is asked as an optimizer step begins."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from samerun.skim import control_flow, hooks
@@ -11,6 +13,9 @@ from samerun.skim import control_flow, hooks
 class FrameworkLoop(Protocol):
     @property
     def accumulation(self) -> int: ...
+
+    def steps(self, optimizer: Optimizer) -> bool:
+        """Unlike an optimizer that a callback keeps, perhaps on one rank only, or that of a later loop."""
 
     def is_steered(self) -> bool:
         """Whether something that the framework was given may act on a step that a leap would leave out."""
@@ -29,16 +34,23 @@ class FrameworkLoop(Protocol):
     def advance(self, steps: int) -> None: ...
 
 
+@dataclass
 class _Trainer:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    _trainer: Any
 
     @property
     def accumulation(self) -> int:
         return int(self._trainer.args.gradient_accumulation_steps)
 
+    def steps(self, optimizer: Optimizer) -> bool:
+        return getattr(self._trainer.optimizer, "param_groups", None) is optimizer.param_groups
+
     def is_steered(self) -> bool:
-        return hooks.act_on_the_step([self._trainer, *self._trainer.callback_handler.callbacks])
+        trainer = self._trainer
+        # `state.epoch` comes from a local count, which a leap cannot move.
+        if trainer.args.eval_strategy == "epoch" and trainer.args.eval_delay:
+            return True
+        return hooks.act_on_the_step([trainer, *trainer.callback_handler.callbacks])
 
     def reads_a_stream(self) -> bool:
         return isinstance(self._trainer.train_dataset, IterableDataset)
@@ -60,13 +72,17 @@ class _Trainer:
         self._trainer.state.global_step += steps
 
 
+@dataclass
 class _Lightning:
-    def __init__(self, loop: Any) -> None:
-        self._loop, self._trainer = loop, loop.trainer
+    _loop: Any
+    _trainer: Any
 
     @property
     def accumulation(self) -> int:
         return int(self._trainer.accumulate_grad_batches)
+
+    def steps(self, optimizer: Optimizer) -> bool:
+        return any(own.param_groups is optimizer.param_groups for own in self._trainer.optimizers[:1])
 
     def is_steered(self) -> bool:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -121,6 +137,6 @@ def running() -> FrameworkLoop | None:
         module, owner = frame.f_globals.get("__name__") or "", frame.f_locals.get("self")
         if module == "transformers.trainer" and hasattr(owner, "callback_handler"):
             return _Trainer(owner)
-        if module.endswith(".loops.training_epoch_loop") and hasattr(owner, "batch_progress"):
-            return _Lightning(owner)
+        if module.endswith(".loops.training_epoch_loop") and owner is not None:
+            return _Lightning(owner, owner.trainer)
     return None

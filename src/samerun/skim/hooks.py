@@ -8,8 +8,9 @@ from typing import Any
 from samerun.skim.syntax import beyond_printing, name_of, tree_of
 
 _TRUSTED = ("builtins", "abc", "typing", "torch", "transformers", "lightning", "lightning_fabric", "pytorch_lightning")
-_STEP_NUMBERS = ("global_step", "total_batch_idx")
-_BATCH_NUMBERS = ("batch_idx", "batch_nb", "batch_index")
+_STEP_NUMBERS = ("global_step", "total_batch_idx", "num_input_tokens_seen", "total_flos")
+# Lightning's hooks that are told the batch's number, and its place among their arguments.
+_BATCH_NUMBER_AT = {"training_step": 2, "optimizer_step": 2, "on_train_batch_start": -1, "on_train_batch_end": -1}
 
 
 def act_on_the_step(parts: list[Any]) -> bool:
@@ -21,12 +22,18 @@ def act_on_the_step(parts: list[Any]) -> bool:
     definitions = {code: _definition(code) for code in codes if code.co_filename != "<string>"}
     if None in definitions.values() or any(map(_sets_a_rate, {code.co_filename for code in definitions})):
         return True
-    nodes = [(code.co_name, node) for code, tree in definitions.items() if tree for node in beyond_printing(tree)]
-    counted = {name_of(node.target) for _, node in nodes if isinstance(node, ast.AugAssign)}
+    nodes = [(code, node) for code, tree in definitions.items() if tree for node in beyond_printing(tree)]
+    counted = {name_of(target) for code, node in nodes if code.co_name != "__init__" for target in _changed_by(node)}
     tests = [node.test for _, node in nodes if isinstance(node, ast.If | ast.IfExp | ast.While)]
     if any(isinstance(part, ast.Attribute) and part.attr in counted for test in tests for part in ast.walk(test)):
         return True
-    return any(_reads_the_step(method, node) for method, node in nodes)
+    return any(_reads_the_step(code, node) for code, node in nodes)
+
+
+def _changed_by(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+        return [node]
+    return [node.value] if isinstance(node, ast.Attribute) and node.attr in ("append", "extend") else []
 
 
 def _definition(code: CodeType) -> ast.AST | None:
@@ -45,8 +52,15 @@ def _sets_a_rate(file: str) -> bool:
     return any(isinstance(key, ast.Constant) and key.value == "lr" for key in stored)
 
 
-def _reads_the_step(method: str, node: ast.AST) -> bool:
+def _reads_the_step(method: CodeType, node: ast.AST) -> bool:
     if not isinstance(getattr(node, "ctx", None), ast.Load):
         return False
-    evaluates = any(word in method for word in ("validation", "test", "predict"))
-    return name_of(node) in _STEP_NUMBERS or (name_of(node) in _BATCH_NUMBERS and not evaluates)
+    if isinstance(node, ast.Attribute):
+        return node.attr in _STEP_NUMBERS or (node.attr == "epoch" and name_of(node.value) == "state")
+    place = _BATCH_NUMBER_AT.get(method.co_name)
+    arguments = method.co_varnames[: method.co_argcount]
+    # Trainer has a `training_step` too, which gets the model first.
+    by_place = (
+        place is not None and len(arguments) > 2 and arguments[1] != "model" and name_of(node) == arguments[place]
+    )
+    return by_place or name_of(node) in _STEP_NUMBERS

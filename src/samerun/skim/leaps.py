@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from samerun.loop.batches import Pass
 from samerun.probe.recorder import recorder
-from samerun.skim import control_flow
+from samerun.skim import control_flow, framework_loops
 from samerun.skim.framework_loops import FrameworkLoop
 from samerun.skim.reading import Reading, Readings
 from samerun.skim.routine import Routine, Turns
@@ -71,18 +71,26 @@ class FrameworkLeaps:
     """
 
     def __init__(self, session: Session, routine: Routine, readings: Readings, loop: FrameworkLoop) -> None:
-        self._session, self._routine, self._readings, self._loop = session, routine, readings, loop
-        self._is_steered = loop.is_steered()
-        self._pause = self._countdown = _WATCHED_TURNS
-        self._evaluations: set[int] = set()
+        self._session, self._routine, self._readings = session, routine, readings
+        self._follow(loop)
         session.step_begins.connect(self._before_step)
 
+    def _follow(self, loop: FrameworkLoop) -> None:
+        self._loop, self._is_steered = loop, loop.is_steered()
+        self._pause = self._countdown = _WATCHED_TURNS
+        self._evaluations: set[int] = set()
+
     def _before_step(self, optimizer: Optimizer) -> None:
+        if not self._loop.steps(optimizer):
+            if (loop := framework_loops.running()) is None or not loop.steps(optimizer):
+                return
+            self._follow(loop)
         routine = self._routine
         if self._countdown == 0:
             assert routine.watched is not None
             turns, routine.watched = routine.watched, None
-            steps = self._free_steps() if turns.are_alike and not self._is_steered else 0
+            is_free = turns.are_alike and not self._is_steered and self._loop == framework_loops.running()
+            steps = self._free_steps() if is_free else 0
             leaps = routine.is_agreed(steps) and steps > 0
             if leaps:
                 self._leap(turns, steps)
