@@ -14,7 +14,7 @@ from samerun.launch.ranks import Port, rank_environments
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-ENV = {**os.environ, "OMP_NUM_THREADS": "1"}
+ENV = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @dataclass

@@ -13,8 +13,10 @@ from samerun.loop.tensors import tensors_in
 from samerun.probe.recorder import guarded, options, recorder
 from samerun.record import schema
 
-# Those nearest to the loss.
-_MOST_NODES = 128
+# From the loss. Of operators that are alike there, as a recurrent layer's steps are, only a few are followed, so what
+# is seen does not depend on a sequence's length.
+_DEEPEST = 16
+_MOST_ALIKE = 4
 
 
 class _Seen:
@@ -49,16 +51,19 @@ def _kind(node: Any) -> str:
 
 @guarded
 def _note(losses: Any) -> None:
-    pending = collections.deque(("", loss.grad_fn) for _, loss in tensors_in(losses))
+    level = [("", loss.grad_fn) for _, loss in tensors_in(losses)]
     edges: set[tuple[str, str]] = set()
     visited: set[Any] = set()
-    while pending and len(visited) < _MOST_NODES:
-        user, node = pending.popleft()
-        if node is not None and not _is_switched_off(node):
-            edges.add((user, kind := _kind(node)))
-            if node not in visited:
-                visited.add(node)
-                pending.extend((kind, source) for source, _ in node.next_functions)
+    for _ in range(_DEEPEST):
+        alike: collections.Counter[tuple[str, str]] = collections.Counter()
+        nodes, level = level, []
+        for user, node in nodes:
+            if node is not None and not _is_switched_off(node):
+                edges.add(edge := (user, _kind(node)))
+                if node not in visited and alike[edge] < _MOST_ALIKE:
+                    visited.add(node)
+                    alike[edge] += 1
+                    level += [(edge[1], source) for source, _ in node.next_functions]
     seen = recorder().state(_Seen)
     if not edges <= seen.edges:
         seen.edges |= edges
