@@ -1,8 +1,10 @@
 """The CPU time of a step under `record`, against a plain one, and the probe's memory.
 
-The two processes take turns, so that a machine whose speed drifts slows both alike.
+The two processes take turns, so that a machine whose speed drifts slows both alike. Both keep the
+memory that they free: page faults are otherwise a quarter of a distilgpt2 step, and vary by more than the probe costs.
 """
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ from common import ENV, peak_megabytes
 
 from samerun.inject.job import environment
 
+STEADY = {**ENV, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 SCRIPT = """
 import itertools, sys, time, torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -46,14 +49,14 @@ def take_turn(process: subprocess.Popen[str], steps: int) -> float:
     return float(process.stdout.readline())
 
 
-for model, turns, steps in (("tiny MLP", 200, 100), ("tiny MLP under DDP", 200, 100), ("distilgpt2", 16, 1)):
+for model, turns, steps in (("tiny MLP", 200, 100), ("tiny MLP under DDP", 200, 100), ("distilgpt2", 40, 1)):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "train.py").write_text(SCRIPT)
-        probed = environment({"samerun.probe": {"folder": str(folder / "record")}}, ENV)
+        probed = environment({"samerun.probe": {"folder": str(folder / "record")}}, STEADY)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         sides = [
-            subprocess.Popen([sys.executable, "train.py", model], cwd=folder, env=e, **pipes) for e in (ENV, probed)
+            subprocess.Popen([sys.executable, "train.py", model], cwd=folder, env=e, **pipes) for e in (STEADY, probed)
         ]
         for side in sides:
             take_turn(side, 2)
@@ -62,4 +65,8 @@ for model, turns, steps in (("tiny MLP", 200, 100), ("tiny MLP under DDP", 200, 
         extra = peak_megabytes(sides[1].pid) - peak_megabytes(sides[0].pid)
         for side in sides:
             side.communicate()
-        print(f"{model}: {recorded:.4g} ms a step against {plain:.4g}, ratio {recorded / plain:.3f}; {extra:+.0f} MB")
+        error = 1000 * statistics.stdev(own - theirs for theirs, own in times) / turns**0.5 / steps / plain
+        print(
+            f"{model}: {recorded:.4g} ms a step against {plain:.4g}, ratio {recorded / plain:.3f} "
+            f"(standard error {error:.3f}); {extra:+.0f} MB"
+        )

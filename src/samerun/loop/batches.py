@@ -133,8 +133,9 @@ class Feed:
 
     def forward_loose(self, inputs: list[Tensor]) -> None:
         """Keep a model's inputs, in case that no loader accounts for the next backward pass."""
-        if any(source.queue and source.queue[0].use != "waiting" for source in self.passes):
-            return
+        for source in self.passes:
+            if source.queue and source.queue[0].use != "waiting":
+                return
         if not (rows := rows_of([tensor for tensor in inputs if not tensor.requires_grad])):
             return
         if self._loose is None or self._loose.size != len(rows[0]):
@@ -174,13 +175,14 @@ class Feed:
 
     def _settle(self, source: Pass, inputs: list[Tensor], training: bool) -> Batch | None:
         queue = source.queue
-        match = next((batch for batch in queue if batch.holds(inputs)), None) if inputs else None
-        if match is not None:
-            source.recognised = True
-            self._retire(source, ("evaluated", "trained"), until=match)
-            while queue[0] is not match and queue[0].use == "waiting":
-                queue.popleft()
-            return match
+        for match in queue if inputs else ():
+            if match.holds(inputs):
+                source.recognised = True
+                if queue[0] is not match:
+                    self._retire(source, ("evaluated", "trained"), until=match)
+                while queue[0] is not match and queue[0].use == "waiting":
+                    queue.popleft()
+                return match
         if not queue or not self._is_plausible(source, training):
             return None
         if training and len(queue) > 1 and queue[0].trained_in_step == position().steps:

@@ -143,7 +143,7 @@ def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
 
 
 def _numbers(index: Any) -> list[int] | None:
-    listed = index.tolist() if hasattr(index, "tolist") else index
+    listed = index if type(index) is list or not hasattr(index, "tolist") else index.tolist()
     if not isinstance(listed, list):
         return None
     if set(map(type, listed)) == {int}:

@@ -84,7 +84,9 @@ def _begin_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     model = None if in_backward() or is_replica(module) else model_of(module)
     if model is None:
         return None
-    inputs = [*tensors_in(args), *(tensors_in(kwargs) if kwargs else ())]
+    inputs = list(tensors_in(args))
+    if kwargs:
+        inputs += tensors_in(kwargs)
     forward = Forward(module, model, inputs, torch.is_grad_enabled())
     tensors, fed = [tensor for _, tensor in inputs], feed()
     fed.forward(tensors, training=forward.with_gradients and module.training)

@@ -113,11 +113,22 @@ def _is_full(training: bool) -> bool:
 def _delivered(batch: Batch) -> None:
     record = recorder()
     record.status.batches += 1
-    in_pass = record.state(_Seen).in_pass
-    if batch.source is not None and batch.source.number in in_pass:
-        in_pass[batch.source.number] += batch.size
-    if record.status.batches % 16 == 0 and record.is_open:
+    seen, source = record.state(_Seen), batch.source
+    if source is not None and source.number in seen.in_pass:
+        seen.in_pass[source.number] += batch.size
+        if source.number not in seen.recorded:
+            batches.trained.connect(_trained)
+    if record.status.batches % 16 == 0 and record.is_open and not record.is_fresh():
         record.sync()
+
+
+@guarded
+def _trained(batch: Batch) -> None:
+    write(batch, True)
+    seen = recorder().state(_Seen)
+    # Until a pass delivers its first batch.
+    if _is_full(True) and all(s.number in seen.recorded or not is_recorded(s) for s in batches.feed().passes):
+        batches.trained.release(_trained)
 
 
 def write(batch: Batch, training: bool) -> None:
@@ -170,6 +181,6 @@ def install() -> None:
     loaders.pass_ended.connect(_end)
     loaders.collating.connect(_collating)
     batches.delivered.connect(_delivered)
-    batches.trained.connect(guarded(lambda batch: write(batch, True)))
+    batches.trained.connect(_trained)
     batches.evaluated.connect(guarded(lambda batch: write(batch, False)))
     intercept("torch.utils.data:DistributedSampler.__init__", Layer.PROBE, _build_sampler)

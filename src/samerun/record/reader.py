@@ -1,5 +1,6 @@
 """Reads record files. Whatever a file holds, the answer is a `Stream` or a `SamerunError`."""
 
+import gc
 import typing
 import zlib
 from collections.abc import Iterator
@@ -33,7 +34,14 @@ def read_run(folder: Path) -> Run:
         raise SamerunError(
             f"{folder} holds no record (no *{SUFFIX} file). Make one with `samerun record -o DIR -- CMD`."
         )
-    return Run([stream for path in files if (stream := read_stream(path))], folder)
+    # Events hold no cycles, and searching millions of them for some, again and again, takes longer than reading them.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return Run([stream for path in files if (stream := read_stream(path))], folder)
+    finally:
+        if collects:
+            gc.enable()
 
 
 def read_status(path: Path) -> Status | None:
