@@ -56,6 +56,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def rates_of(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
 def in_backward() -> bool:
     """True also while activation checkpointing repeats a forward pass."""
     return torch._C._current_graph_task_id() != -1

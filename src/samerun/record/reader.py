@@ -34,7 +34,7 @@ def read_run(folder: Path) -> Run:
         raise SamerunError(
             f"{folder} holds no record (no *{SUFFIX} file). Make one with `samerun record -o DIR -- CMD`."
         )
-    # Events hold no cycles, and searching millions of them for some, again and again, takes longer than reading them.
+    # Events hold no cycles, so the collector would search millions of them, again and again, in vain.
     collects = gc.isenabled()
     gc.disable()
     try:

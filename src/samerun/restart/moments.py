@@ -93,7 +93,7 @@ def _unheld() -> list[tuple[int, int, int]]:
 
 
 def _rates(optimizer: Any) -> list[float]:
-    return [finite(float(group.get("lr") or 0)) or 0.0 for group in optimizer.param_groups]
+    return [finite(rate) or 0.0 for rate in steps.rates_of(optimizer)]
 
 
 def _forecast(scheduler: Any, optimizer: Optimizer) -> list[float]:

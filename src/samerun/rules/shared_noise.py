@@ -45,14 +45,14 @@ def _is_training_noise(site: NoiseSite) -> bool:
     return not chooses_rows and (draw.with_gradients or (varies and every_step))
 
 
-def _equal_windows(one: NoiseSite, other: NoiseSite) -> int:
+def _equal_draws(one: NoiseSite, other: NoiseSite) -> list[schema.Draws]:
     states = {draw.window: draw.state for draw in other.draws}
-    return sum(states.get(draw.window) == draw.state for draw in one.draws)
+    return [draw for draw in one.draws if states.get(draw.window) == draw.state]
 
 
 def _share_a_stream(one: NoiseSite, other: NoiseSite) -> bool:
     """Ranks whose batches are padded to other lengths read the same stream, at positions that drift apart."""
-    if _equal_windows(one, other) > len(one.draws) / 2:
+    if len(_equal_draws(one, other)) > len(one.draws) / 2:
         return True
     last, theirs = one.draws[-1], other.draws[-1]
     if last.seed is None or last.seed != theirs.seed:
@@ -63,18 +63,16 @@ def _share_a_stream(one: NoiseSite, other: NoiseSite) -> bool:
 
 def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
     stream = run.first
-    site, partner, *_ = sites = max(shared, key=lambda sites: _equal_windows(*sites[:2]))
+    site, partner, *_ = sites = max(shared, key=lambda sites: len(_equal_draws(*sites[:2])))
     what = "dropout masks" if all(sites[0].first.kind == "dropout" for sites in shared) else "random numbers"
+    equal = _equal_draws(site, partner)
     # A seed for each rank may be overwritten later by one for all.
-    states = {draw.window: draw.state for draw in partner.draws}
-    later = (draw for draw in site.draws if draw.window >= site.first.window and states.get(draw.window) == draw.state)
-    seed_site = next(later, site.first).seed_site
+    seed_site = next((draw for draw in equal if draw.window >= site.first.window), site.first).seed_site
     location = stream.location(seed_site, site.first.site)
-    equal = _equal_windows(site, partner)
     pair = f"ranks {site.stream.rank} and {partner.stream.rank}"
-    seen = f"{pair} draw from one state in {equal} of {len(site.draws)} batches"
+    seen = f"{pair} draw from one state in {len(equal)} of {len(site.draws)} batches"
     evidence: dict[str, object] = {
-        "candidate": seen + (", and from the same stream in the rest" if equal < len(site.draws) else ""),
+        "candidate": seen + (", and from the same stream in the rest" if len(equal) < len(site.draws) else ""),
         "reach": f"{len(sites)} of {len(run.replicas)} ranks, at {count(len({s[0].line for s in shared}), 'line')}",
     }
     if all(previews := [found.first.preview for found in sites]):

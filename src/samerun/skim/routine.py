@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop.steps import rates_of
 from samerun.skim import agreement
 from samerun.skim.session import Session
 
@@ -32,10 +33,10 @@ class Turns:
     def note(self, action: Any, optimizer: Optimizer) -> None:
         self.actions[-1].append(action)
         # A rate that has moved since its scheduler left it was set by hand.
-        self.by_hand |= self._rates.setdefault(id(optimizer.param_groups), _rates_of(optimizer)) != _rates_of(optimizer)
+        self.by_hand |= self._rates.setdefault(id(optimizer.param_groups), rates_of(optimizer)) != rates_of(optimizer)
 
     def scheduled(self, optimizer: Optimizer) -> None:
-        self._rates[id(optimizer.param_groups)] = _rates_of(optimizer)
+        self._rates[id(optimizer.param_groups)] = rates_of(optimizer)
 
 
 class Routine:
@@ -94,7 +95,3 @@ class Routine:
         finally:
             self._ticking = False
             turns.scheduled(scheduler.optimizer)
-
-
-def _rates_of(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]

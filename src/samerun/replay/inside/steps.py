@@ -34,7 +34,7 @@ def _note_clip(norm: Any, limit: float, by_norm: bool) -> None:
 
 def _gradients_ready(optimizer: Optimizer) -> None:
     told, step = stage.told, position().steps
-    rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
+    rate = max(steps.rates_of(optimizer))
     report = StepReport(type(optimizer).__name__, rate, _unclipped.pop() if _unclipped else None)
     stage.report.steps.append(report)
     own, named = set(map(id, steps.parameters_of(optimizer))), weights.parameters()

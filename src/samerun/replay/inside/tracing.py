@@ -72,8 +72,8 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
         is_outermost = bool(_outermost) and module is _outermost[0]
         traced = Traced(name, type(module).__name__, key, ids, list(tensor.shape), is_outermost, built_at, called_at)
         # A last layer's output is the model's own, and may go straight into the loss.
-        for inner in (inner for output, inner in _in_call if is_outermost and output() is tensor):
-            inner.outermost = True
+        for earlier_output, inner in _in_call if is_outermost else ():
+            inner.outermost |= earlier_output() is tensor
         _in_call.append((weakref.ref(tensor), traced))
         values = store.whole(tensor).clone()
         traced.values = {axis: _summary(*[_rows(values, axis, len(ids))] * 2) for axis in axes}
