@@ -1,10 +1,12 @@
-"""What a check concludes: findings, the checks behind them, and the verdict."""
+"""What a check concludes: findings, what was compared, and the verdict."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["same", "different", "unproven"]
+Part = Literal["data", "parameters", "state", "noise", "step", "optimizer", "schedule", "length", "evaluation"]
+PARTS: tuple[Part, ...] = get_args(Part)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,33 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """One part of the run. `extent` is what was compared, and `reason` why it is not simply equal.
+
+    `codes` are the findings that make it different. `masked` is set where they could not be neutralised, so that
+    another cause may hide behind them.
+    """
+
+    part: Part
+    status: Literal["equal", "different", "unverified", "absent"] = "unverified"
+    extent: str = ""
+    reason: str = ""
+    codes: tuple[str, ...] = ()
+    masked: bool = False
+
+
+@dataclass(frozen=True)
+class FirstStep:
+    """A replayed step, counted from 1, on the same weights and samples. Norms are taken before any clipping."""
+
+    step: int
+    reference_loss: float | None
+    candidate_loss: float | None
+    reference_norm: float | None
+    candidate_norm: float | None
+
+
+@dataclass(frozen=True)
 class Side:
     """What ran as the reference or the candidate, and how much of it was seen."""
 
@@ -77,11 +106,18 @@ class Result:
     notices: tuple[str, ...] = ()
     proof: dict[str, Any] | None = None
     patch: str | None = None
+    coverage: tuple[Coverage, ...] = tuple(map(Coverage, PARTS))
+    first_steps: tuple[FirstStep, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
-        if any(finding.severity != "note" for finding in self.findings):
+        """A part that only differs by notes or accepted findings is no alarm, and no proof either."""
+        alarms = {finding.code for finding in self.findings if finding.severity != "note"}
+        if any(alarms.intersection(row.codes) for row in self.coverage):
             return "different"
-        proved = any(check.name == "replay" and check.status == "passed" for check in self.checks)
-        doubted = any(check.blocks_proof or check.status == "failed" for check in self.checks)
-        return "same" if proved and not doubted else "unproven"
+        return "same" if all(row.status in ("equal", "absent") for row in self.coverage) else "unproven"
+
+    @property
+    def is_exhaustive(self) -> bool:
+        """Whether the findings are all that differs: every part was compared, with their causes neutralised."""
+        return not any(row.status == "unverified" or row.masked for row in self.coverage)
