@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from samerun.findings import Check, Finding, Result
+from samerun.findings import Finding, Result
 
 _COMMENT = re.compile(r"#\s*samerun\s*:\s*accept\s*\[([^\]]*)\]", re.IGNORECASE)
 
@@ -28,13 +28,8 @@ def apply_accepted(result: Result, codes: Collection[str]) -> Result:
         replace(finding, severity="note", accepted=True) if is_accepted(finding) else finding
         for finding in result.findings
     )
-    accepted = replace(result, findings=findings)
-    if result.verdict == "different" and accepted.verdict == "same":
-        # A difference that the user can live with is still a difference.
-        faults = dict.fromkeys(finding.code for finding in result.findings if finding.severity != "note")
-        others = tuple(check for check in result.checks if check.name not in faults)
-        return replace(accepted, checks=(*others, *(Check(code, "failed") for code in faults)))
-    return accepted
+    # Their parts stay different: a difference that the user can live with is still a difference.
+    return replace(result, findings=findings)
 
 
 def _accepted_by_line(file: str) -> dict[int, set[str]]:

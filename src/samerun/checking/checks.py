@@ -1,4 +1,4 @@
-"""`check`: observe both sides, replay their first steps, and judge."""
+"""`check`: observe both sides, replay them side by side, and judge."""
 
 import contextlib
 import shutil
@@ -23,7 +23,7 @@ from samerun.operators.repro import require_replaceable
 from samerun.record.reader import record_files
 from samerun.record.replayed import Replay
 from samerun.record.run import Runs
-from samerun.replay.experiment import replay
+from samerun.replay.peeling import replay
 from samerun.settings import Settings
 from samerun.staging.workspace import Progress, Setup, Workspace
 

@@ -14,7 +14,7 @@ def measure(arithmetic: str, experiment: Experiment, found: Replay) -> None:
     job = {"samerun.precision": {"arithmetic": arithmetic}, "samerun.replay.precision_tally": {"file": str(file)}}
     emulated = found.extra["low-precision"] = Emulated(arithmetic)
     try:
-        steps = experiment.again("reference", job, f"emulating {arithmetic}")
+        steps = experiment.again("reference", job, f"emulating {arithmetic}", experiment.plan.fewest - 1)
     except Unproven as obstacle:
         emulated.obstacle = str(obstacle)
         return

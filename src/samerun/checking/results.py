@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samerun import rules
+from samerun.checking.coverage import coverage
 from samerun.evidence import simulation, skims
 from samerun.evidence.axes import columns
 from samerun.evidence.endings import whereabouts
@@ -22,8 +23,6 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     gaps = [gap for name, run in named.items() if run for gap in _gaps(name, run)]
     checks += [Check("record", "skipped", gap, blocks_proof=True) for gap in gaps]
     notes = [note for run in named.values() if run for note in run.notes() if note not in run.notes("fault")]
-    if runs.replay and runs.replay.notice:
-        notes.append(runs.replay.notice)
     setups = {(run.device, run.world, len(run.streams)) for run in named.values() if run}
     if runs.reference and setups == {("cpu", 1, 1)}:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")
@@ -34,6 +33,8 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         candidate=_side(runs.candidate, commands[1:], runs.reference or runs.candidate),
         notices=tuple(dict.fromkeys([*notices, *simulation.notices(named), *skims.notices(named), *notes])),
         proof=_proof(runs.replay),
+        coverage=coverage(runs.replay, findings, checks),
+        first_steps=tuple(runs.replay.first_steps if runs.replay else ()),
     )
 
 
@@ -76,7 +77,7 @@ def _replay_check(replay: Replay | None) -> Check:
     proof = _proof(replay) or {}
     covered = (
         f"{proof['steps']} steps agree in gradients and updates over {proof['parameters']} tensors: largest error "
-        f"{proof['error']:.1e} against a tolerance of {proof['tolerance']:.1e}, on verified inputs. "
+        f"{proof['error']:.1e} against a tolerance of {proof['tolerance']:.1e}. "
         f"Neutralised: {', '.join(replay.neutralised)}"
     )
     if replay.repetition != 1:
@@ -88,10 +89,10 @@ def _replay_check(replay: Replay | None) -> Check:
 def _proof(replay: Replay | None) -> dict[str, Any] | None:
     if replay is None or replay.status != "equal":
         return None
-    worst = max(replay.steps, key=lambda step: relative(step.gradients))
+    worst = max(replay.steps, key=lambda step: (not step.excused, relative(step.gradients)))
     return {
         "steps": len(replay.steps),
-        "parameters": len({tensor.name for step in replay.steps for tensor in step.updates}),
+        "parameters": len({tensor.name for step in replay.steps for tensor in step.gradients}),
         "error": relative(worst.gradients),
         "floor": relative(worst.gradients, "floor"),
         "tolerance": relative(worst.gradients, "tolerance"),

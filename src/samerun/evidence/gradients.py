@@ -10,6 +10,7 @@ from samerun.record.replayed import Compared, Replay, ReplayedStep, relative
 from samerun.record.run import Runs
 
 _SHOWN_LAYERS = 64
+_STEPS_OF_A_SCALE = 3
 
 
 def scale_of(step: ReplayedStep) -> tuple[float, list[Compared]] | None:
@@ -24,7 +25,8 @@ def scale_of(step: ReplayedStep) -> tuple[float, list[Compared]] | None:
 
 
 def constant_scale(replay: Replay) -> tuple[float, list[Compared]] | None:
-    scales = [scale_of(step) for step in replay.steps if step.gradients_differ]
+    """Of the first steps that differ. Whatever else comes later is found once this is neutralised."""
+    scales = [scale_of(step) for step in replay.steps if step.gradients_differ][:_STEPS_OF_A_SCALE]
     known = [scale for scale in scales if scale is not None]
     if not scales or len(known) < len(scales) or replay.status != "parted":
         return None

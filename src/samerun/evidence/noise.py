@@ -54,6 +54,13 @@ def counterpart(site: NoiseSite, other: Run | None) -> NoiseSite | None:
         return None
     own = [found for found in noise_sites(site.stream).values() if found.line == site.line]
     theirs = [found for found in noise_sites(other.first).values() if found.line == site.line]
+    if not theirs:
+        # Another commit may have it on another line, or in a file of another name.
+        own, theirs = (
+            [s for s in noise_sites(side).values() if s.first.name == site.first.name]
+            for side in (site.stream, other.first)
+        )
+        theirs = theirs if len(theirs) == len(own) else []
     place = next((n for n, found in enumerate(own) if found.first.site == site.first.site), 0)
     return theirs[min(place, len(theirs) - 1)] if theirs else None
 

@@ -52,7 +52,7 @@ def is_users(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     known = _is_users.get(file)
     if known is None:
-        known = _is_users[file] = _classify(file, frame.f_globals.get("__name__") or "")
+        known = _is_users[file] = is_users_file(file, frame.f_globals.get("__name__") or "")
     return known
 
 
@@ -65,7 +65,7 @@ def _is_installed(path: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
-def _classify(file: str, module: str) -> bool:
+def is_users_file(file: str, module: str) -> bool:
     package = module.partition(".")[0]
     if file.startswith("<") or is_standard_library(file) or package in _FRAMEWORKS:
         return False

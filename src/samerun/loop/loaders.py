@@ -133,7 +133,7 @@ def _restart_iterator(call: Call, iterator: Any, /, loader: Any, first_iter: boo
 def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
     if not isinstance(fetcher.collate_fn, _Collate):
         return call(fetcher, index)
-    fetch = Fetch(_numbers(index), fetcher.auto_collation)
+    fetch = Fetch(numbers_of(index), fetcher.auto_collation)
     outer, thread.fetch = thread.fetch, fetch
     try:
         fetch.data = call(fetcher, index)
@@ -142,7 +142,7 @@ def _fetch(call: Call, fetcher: Any, index: Any, /) -> Any:
     return fetch
 
 
-def _numbers(index: Any) -> list[int] | None:
+def numbers_of(index: Any) -> list[int] | None:
     listed = index if type(index) is list or not hasattr(index, "tolist") else index.tolist()
     if not isinstance(listed, list):
         return None
@@ -178,6 +178,16 @@ def _next(call: Call, iterator: Any, /) -> Any:
 def source_of(iterator: Any) -> Pass | None:
     owner = _sources.get(iterator)
     return owner.source if isinstance(owner, _Outer) else owner
+
+
+def samplers_of(loader: Any) -> Iterator[Any]:
+    """Outermost first."""
+    pending = [loader._index_sampler]
+    for _ in range(8):
+        if pending and (sampler := pending.pop()) is not None:
+            yield sampler
+            inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler", "_sampler"))
+            pending.extend(found for found in inner if found is not None)
 
 
 def _own(iterator: Any) -> Call:

@@ -25,6 +25,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "_FabricModule": "_forward_module",
 }
+WRAPPED_ATTRIBUTES = frozenset(_WRAPPERS.values())
 
 
 class _Birth(NamedTuple):
@@ -54,7 +55,7 @@ class Model:
         self.absorbed: list[str] = []
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
-        return _walk(self.root, "")
+        return walk(self.root)
 
     def tensors(self) -> list[Held]:
         """Tied weights appear under each of their names."""
@@ -64,6 +65,7 @@ class Model:
 _births = WeakIdKeyDictionary()
 _models: ByIdentity[Model | None] = ByIdentity()
 _order = itertools.count()
+_born_so_far = [0]
 _roots: PerReplica[dict[int, Model]] = PerReplica(dict)
 
 
@@ -87,14 +89,24 @@ def model_of(module: nn.Module) -> Model | None:
 
 def models_holding(tensors: list[Tensor]) -> list[Model]:
     wanted = set(map(id, tensors))
-    owners = [m for m in _living() if not wanted.isdisjoint(map(id, m._parameters.values()))]
+    owners = [m for m in living() if not wanted.isdisjoint(map(id, m._parameters.values()))]
     roots = {id(root): root for root in _roots_of(owners)}
     return [model for root in roots.values() if (model := model_of(root))]
 
 
 def all_parameters() -> list[tuple[nn.Module, Tensor]]:
     """Of every module, called or not."""
-    return [(module, tensor) for module in _living() for tensor in module._parameters.values() if tensor is not None]
+    return [(module, tensor) for module in living() for tensor in module._parameters.values() if tensor is not None]
+
+
+def birth_order(module: nn.Module) -> int:
+    birth: _Birth | None = _births.get(module)
+    return -1 if birth is None else birth.order
+
+
+def births() -> int:
+    """How many modules have been built."""
+    return _born_so_far[0]
 
 
 @functools.cache
@@ -108,33 +120,34 @@ def _wrapped_attribute(kind: type) -> str | None:
     return next((_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None)
 
 
-def _unwrap(module: nn.Module) -> nn.Module:
+def unwrap(module: nn.Module) -> nn.Module:
     while (name := _wrapped_attribute(type(module))) and (inner := module._modules.get(name)) is not None:  # type: ignore[arg-type]
         module = inner
     return module
 
 
-def _walk(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
-    module = _unwrap(module)
+def walk(module: nn.Module, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
+    module = unwrap(module)
     if id(module) in above:
         return
     yield name, module
     for key, child in module._modules.items():
         if child is not None:
-            yield from _walk(child, f"{name}.{key}" if name else key, (*above, id(module)))
+            yield from walk(child, f"{name}.{key}" if name else key, (*above, id(module)))
 
 
 def _held(root: nn.Module) -> list[Held]:
     return [
         Held(f"{name}.{key}" if name else key, tensor, module, table is module._parameters)
-        for name, module in _walk(root, "")
+        for name, module in walk(root)
         for table in (module._parameters, module._buffers)
         for key, tensor in table.items()
         if tensor is not None
     ]
 
 
-def _living() -> list[nn.Module]:
+def living() -> list[nn.Module]:
+    """Oldest first. Garbage that has not been collected yet is among them."""
     own = [module for module, birth in list(_births.items()) if birth.replica in (None, thread.replica)]
     return [module for module in own if "_modules" in vars(module) and not is_replica(module)]
 
@@ -145,30 +158,30 @@ def is_replica(module: nn.Module) -> bool:
 
 def _roots_of(modules: list[nn.Module]) -> list[nn.Module]:
     # Newest first, so that the oldest parent wins: a slice of a Sequential is a later, passing one.
-    parents = {id(child): parent for parent in reversed(_living()) for _, child in parent._modules.items()}
+    parents = {id(child): parent for parent in reversed(living()) for _, child in parent._modules.items()}
     roots = []
     for module in modules:
         seen = {id(module)}
         while (parent := parents.get(id(module))) is not None and id(parent) not in seen:
             module = parent
             seen.add(id(module))
-        roots.append(_unwrap(module))
+        roots.append(unwrap(module))
     return roots
 
 
-def _layout(root: nn.Module) -> str:
+def layout(root: nn.Module) -> str:
     names = sorted(held.name for held in _held(root) if held.is_parameter)
     return f"{zlib.crc32(' '.join(names).encode()):08x}"
 
 
 def _adopt(module: nn.Module) -> Model:
-    root, *others = _roots_of([module, *_living()])
+    root, *others = _roots_of([module, *living()])
     if id(root) not in _roots():
-        layout = _layout(root)
+        own = layout(root)
         born = {id(other): _births[other].order for other in others if other in _births}
         elders = {id(other): other for other in others if born.get(id(other), 0) < born.get(id(root), 0)}
-        twins = sum(_layout(elder) == layout for elder in elders.values())
-        _roots()[id(root)] = Model(root, f"{layout}-{twins}")
+        twins = sum(layout(elder) == own for elder in elders.values())
+        _roots()[id(root)] = Model(root, f"{own}-{twins}")
         _absorb_parts(_roots()[id(root)])
     return _roots()[id(root)]
 
@@ -186,6 +199,7 @@ def _absorb_parts(model: Model) -> None:
 def _born(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not is_dynamo_compiling():
         _births[module] = _Birth(next(_order), user_stack(skip_constructors_of=module), {}, thread.replica)
+        _born_so_far[0] = _births[module].order + 1
     return call(module, *args, **kwargs)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from samerun.inject.frames import Stack, user_stack
-from samerun.loop.signals import position, thread
+from samerun.loop.signals import thread
 from samerun.loop.tensors import is_readable
 from samerun.operators import scripts
 from samerun.operators.calls import CPU, Call, filled, mapped, slotted
@@ -38,7 +38,7 @@ class Audit(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = public_name(func) if position().steps == self._step else None
+        name = public_name(func) if stage.turn() == self._step else None
         device = _device_of(slotted((args, kwargs))[1]) if name else None
         if name is None or device is None:
             return func(*args, **kwargs)

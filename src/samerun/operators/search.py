@@ -55,9 +55,9 @@ def _audit(experiment: Experiment, step: int, spared: str | None) -> tuple[list[
     folder = workspace.new_folder("operators")
     with_scripts = workspace.settings.repro is not None and spared is None
     job = {"samerun.operators": {"folder": str(folder), "step": step, "spared": spared, "scripts": with_scripts}}
-    steps = experiment.again("candidate", job, "repeating each operator on the CPU")
+    steps = experiment.again("candidate", job, "repeating each operator on the CPU", step)
     # The standard library's reader, which accepts an infinite error.
     listed = [entry for file in sorted(folder.glob("*.json")) for entry in json.loads(file.read_text())]
     suspects = {suspect.site: suspect for suspect in msgspec.convert(listed, list[Suspect])}.values()
     forward, backward = ([s for s in suspects if s.direction == way] for way in ("forward", "backward"))
-    return forward + backward[::-1], steps[step]
+    return forward + backward[::-1], steps[-1]

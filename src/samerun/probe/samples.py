@@ -1,7 +1,6 @@
 """Records loaders' passes, and which samples are trained on and evaluated."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -39,15 +38,6 @@ class _Seen:
         self.recorded: set[int] = set()
 
 
-def _samplers(loader: Any) -> Iterator[Any]:
-    pending = [loader._index_sampler]
-    for _ in range(8):
-        if pending and (sampler := pending.pop()) is not None:
-            yield sampler
-            inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler", "_sampler"))
-            pending.extend(found for found in inner if found is not None)
-
-
 def _length(dataset: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
         return None if isinstance(dataset, IterableDataset) else len(dataset)
@@ -64,7 +54,7 @@ def _begin(source: Pass) -> None:
         return
     record, loader = recorder(), source.loader
     base, _ = fingerprints.behind_subsets(loader.dataset)
-    samplers = list(_samplers(loader))
+    samplers = list(loaders.samplers_of(loader))
     built = [
         _samplers_built_at[s] for s in samplers if isinstance(s, torch.utils.data.Sampler) and s in _samplers_built_at
     ]

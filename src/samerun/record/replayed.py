@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from samerun.findings import Location
+from samerun.findings import Coverage, FirstStep, Location, Part
 
 
 @dataclass
@@ -50,9 +50,13 @@ class ReplayedStep:
     # The candidate's, over the reference's: its own learning rate, and its gradient's norm before clipping.
     rate_ratio: float = 1.0
     unclipped_ratio: float | None = None
+    # It is off by no more than a ReLU that happens to flip makes it, and does not stay off.
+    excused: bool = False
 
     @property
     def gradients_differ(self) -> bool:
+        if self.excused:
+            return False
         unclipped = self.unclipped_ratio is not None and abs(self.unclipped_ratio - 1) > 0.01
         return unclipped or any(tensor.differs for tensor in self.gradients)
 
@@ -65,7 +69,7 @@ class ReplayedStep:
 class Parting:
     """The first module at which the sides differ. In backward, the loss is the module with no name."""
 
-    direction: Literal["forward", "backward"]
+    direction: Literal["inputs", "forward", "backward"]
     module: str
     kind: str
     error: float
@@ -73,16 +77,35 @@ class Parting:
     called_at: Location | None = None
 
 
-@dataclass
-class MismatchedInput:
-    """Given the reference's samples, this rank turns them into other numbers before this call."""
+Topic = Literal[
+    "sample", "input", "missing", "sampling", "start", "model", "ties", "state", "dropout", "draw", "loss", "mode",
+    "frozen", "optimizer", "stale", "rate", "pace", "length", "reported", "shard",
+]  # fmt: skip
 
-    rank: int
-    at: Location | None
+
+@dataclass
+class Gap:
+    """One thing that the sides were found to do differently: `what` is `own` here, and `theirs` on the reference."""
+
+    topic: Topic
+    what: str
+    own: str
+    theirs: str
+    # Counted from 0. None where it holds from the start, or of the whole run.
+    step: int | None = None
+    at: Location | None = None
+    also: Location | None = None
+    rank: int = 0
+    # The tensors concerned, as "model key/name".
+    names: list[str] = field(default_factory=list)
+    # Whether the step agrees once the candidate is given the reference's value. None where that was not tried.
+    confirmed: bool | None = None
 
 
 @dataclass
 class Replay:
+    """`status` and `steps` are of the gradients and updates. The fields that describe a difference are of the first."""
+
     status: Literal["equal", "parted", "unproven"]
     reason: str = ""
     steps: list[ReplayedStep] = field(default_factory=list)
@@ -99,9 +122,16 @@ class Replay:
     loss_at: Location | None = None
     # The steps only differ when the micro-batches hold other samples than the reference's.
     on_both_sides: bool = False
-    mismatched_input: MismatchedInput | None = None
-    # What the proof leaves out.
-    notice: str = ""
+    # Those of `gaps` that account for the difference of the gradients.
+    causes: list[Gap] = field(default_factory=list)
+    # The replay again, with the cause of this one's difference neutralised. None where that could not be done.
+    behind: "Replay | None" = None
+    gaps: list[Gap] = field(default_factory=list)
+    # What the replay alone has to say of each part, before any rule has named anything.
+    parts: dict[Part, Coverage] = field(default_factory=dict)
+    first_steps: list[FirstStep] = field(default_factory=list)
+    # The numbers that the evaluations report have too many digits to be equal by chance.
+    reports_agree: bool = False
     # Further evidence, by the code that it is for.
     extra: dict[str, Any] = field(default_factory=dict)
 
@@ -109,3 +139,16 @@ class Replay:
     def first_difference(self) -> ReplayedStep | None:
         differing = [step for step in self.steps if step.differs] if self.status == "parted" else []
         return next((step for step in differing if step.gradients_differ), differing[0] if differing else None)
+
+    @property
+    def unexplained(self) -> ReplayedStep | None:
+        """The first step whose gradient differs, unless a gap accounts for that."""
+        step = self.first_difference
+        return step if step is not None and step.gradients_differ and not self.causes else None
+
+    @property
+    def rounds(self) -> list["Replay"]:
+        return [self, *(self.behind.rounds if self.behind else ())]
+
+    def about(self, *topics: Topic) -> list[Gap]:
+        return [gap for gap in self.gaps if gap.topic in topics]

@@ -26,6 +26,8 @@ class Alignment:
     placed: bool = True
     # Samples of several lengths were joined along one axis, as graphs and packed sequences are.
     ragged: bool = False
+    # The first input that is not the same rows: the reference's, and the candidate's.
+    differing: tuple[list[Input], list[Input]] | None = None
 
 
 def _grouped(reports: list[Report]) -> dict[tuple[int, str], list[Input]]:
@@ -50,6 +52,7 @@ def verify(lead: list[Report], other: list[Report]) -> Alignment:
             confirmed.add(step)
             placed.update([step] * (match == "placed"))
         elif match is None and not inputs[0].optional and alignment.contradicted is None:
+            alignment.differing = theirs[step, key], inputs
             at = f" at {Path(inputs[0].at[0]).name}:{inputs[0].at[1]}" if inputs[0].at else ""
             alignment.contradicted = (
                 f"in step {step + 1}, the sides' inputs{at} are not the same rows, although both were given the same "
@@ -64,39 +67,6 @@ def verify(lead: list[Report], other: list[Report]) -> Alignment:
         )
     alignment.placed = bool(placed) and fed <= placed
     return alignment
-
-
-def mismatched_input(lead: list[Report], recurring: list[Report]) -> tuple[int, Input] | None:
-    """A rank and an input on which a sample has its own numbers, in any company, and they are not the lead's."""
-    for report in recurring:
-        for key in dict.fromkeys(given.key for given in report.inputs if not given.optional):
-            calls = [given for given in report.inputs if given.key == key]
-            later = next((given for given in calls if given.ids != calls[0].ids), None)
-            samples = set(calls[0].ids) & set(later.ids if later else ())
-            if later is None or len(samples) < 2:
-                continue
-            led = [given for other in lead for given in other.inputs if (given.key, given.step) == (key, calls[0].step)]
-            first, second, theirs = (_rows_of(samples, inputs) for inputs in ([calls[0]], [later], led))
-            found = {sample for ids, _ in theirs for sample in ids}
-            if (
-                first
-                and second
-                and found == samples
-                and _match(first, second) == "placed"
-                and not _match(theirs, first)
-            ):
-                return report.rank, calls[0]
-    return None
-
-
-def _rows_of(samples: set[int], inputs: list[Input]) -> Loaded:
-    loaded = []
-    for given in inputs:
-        array, places = np.load(given.file), [place for place, sample in enumerate(given.ids) if sample in samples]
-        if places and len(given.ids) in array.shape:
-            rows = np.take(array, places, axis=array.shape.index(len(given.ids)))
-            loaded.append(([given.ids[place] for place in places], rows))
-    return loaded
 
 
 def _match(theirs: Loaded, own: Loaded) -> str | None:

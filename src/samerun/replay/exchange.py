@@ -1,68 +1,153 @@
-"""What samerun tells a replayed process, and what that process reports. Both go through the private folder."""
+"""What samerun tells a replayed process, and what that process reports. Both go through the private folder.
+
+Steps are counted in *turns*, which are the steps that both sides have: a last batch that only one side trains on has
+no turn. Samples are known by *ids*. A positive id is one place in one step, and a negative one is dealt several times.
+"""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 # File, line, function, column and end column.
 Frame = tuple[str, int, str, int | None, int | None]
+# How a draw is made alike on both sides: by the sample along that axis, once for the batch, by a loop over the rows,
+# with one number for all of it (or no dropout), or not at all.
+Pairing = int | Literal["shared", "rows", "flat", "own"]
+# For each part of a sample: a digest, and of floats their mean, their root mean square and a projection.
+Summary = list[list[float]]
+Phase = Literal["inputs", "model", "loss", "gradients", "after"]
 
 
 @dataclass
 class Deal:
-    """One loader's samples on one rank, as ids that are the same on both sides."""
+    """One loader's samples on one rank. Past the table, batches of `size` go to the `width` ranks in turn."""
 
-    # The numbers of the loader's training passes. Empty for a loop that has no loader.
-    passes: list[int]
-    batches: list[list[int]]
-    # The ids in the order that this rank reads them, which is all ranks' where it reads for all.
-    reads: list[int]
+    # Where its training passes are built and read. Empty for a loop that has no loader.
+    loops: list[str]
+    # The numbers of passes at those places that do not train.
+    untrained: list[int]
+    # Ids by rank, pass and batch.
+    table: list[list[list[list[int]]]]
+    place: int
+    width: int
+    size: int
+    # One rank reads for all.
+    dispatched: bool = False
+    augmented: bool = False
+    # Past the table too, ranks can be dealt other samples of a step, or all batches the same few.
+    interleaved: bool = False
+    pool: int = 0
 
 
 @dataclass
-class NoisePlace:
-    file: str
-    line: int
+class Call:
+    """A torch function that the script called in the traced step, with its plain arguments by place or name."""
+
     name: str
-    per_sample: bool
-    axis: int | None = None
+    phase: Phase
+    scalars: dict[str, Any]
+    at: Frame | None
+    module: str = ""
+    built_at: Frame | None = None
+    # The weight or state that it changes in place.
+    writes: str = ""
+    # One of its operands was drawn, and not worked out from samples or weights.
+    on_noise: bool = False
 
 
 @dataclass
 class Instructions:
-    """The `lead` saves its weights, samples and gradients in `store`. Any other run loads them, and compares."""
+    """The `lead` saves all that it does in `store`. Any other run compares itself with that, and then follows it."""
 
     lead: bool
     store: str
     output: str
-    steps: int
+    # Half-open ranges of the turns that are compared. In the others the weights stand still.
+    ranges: list[tuple[int, int]]
+    # This side's steps that have no turn, and the turns that follow such a step on either side.
+    unpaired: list[int]
+    resumed: list[int]
+    # Turns whose batch is one sample over and over, so that their gradient is not applied.
+    still: list[int]
     # By rank.
     deals: list[list[Deal]]
-    noise: list[NoisePlace]
-    # With no loader: the samples' axis, and whether rows are replaced as the script selects them.
+    # The stacks of draws that recur in training, and are first made before the first batch.
+    early_draws: list[str]
+    # This side's seeds that stand for others of the reference's.
+    seeds: list[tuple[int, int]]
+    # With no loader, or one that gives whole batches: the samples' axis.
     axis: int = 0
-    deal_rows: bool = True
-    noise_mode: Literal["keyed", "keyed with dropout", "flat"] = "keyed"
+    # A side's own samples are described, and then replaced by the lead's.
+    substitute: bool = False
+    pairings: dict[str, Pairing] = field(default_factory=dict)
+    flat_noise: bool = False
     # The relative size of a random change to the weights: the lead's at the start, another run's at every step.
     perturbation: float = 0.0
-    traced_step: int | None = None
+    traced_turn: int | None = None
+    # The calls whose outputs are spoiled, to see which reported numbers come from them.
+    spoiled: list[str] = field(default_factory=list)
+    # Known causes, undone: a factor for the loss, and calls with the arguments that they get instead.
+    loss_factor: float = 1.0
+    amended: list[tuple[Call, dict[str, Any]]] = field(default_factory=list)
+    # Instead of training, describe the samples that each data set holds.
+    census: bool = False
 
 
 @dataclass
 class Difference:
+    """Norms: of the gap, the reference's tensor and this side's; and their inner product."""
+
     name: str
     error: float
     reference: float
     own: float
     product: float
+    # Where the others describe a move: the norm of the tensor that moved.
+    size: float = 0.0
+
+
+@dataclass
+class Start:
+    """A tensor that is not the lead's when training begins. Pairs are the reference's, and this side's."""
+
+    name: str
+    kind: str
+    error: float
+    correlation: float
+    elements: int
+    means: tuple[float, float]
+    deviations: tuple[float, float]
+    at: Frame | None
+
+
+@dataclass
+class Moved:
+    """A tensor that is not the lead's when a turn begins, although it was at the last."""
+
+    turn: int
+    kind: str
+    difference: Difference
+    at: Frame | None
 
 
 @dataclass
 class StepReport:
+    turn: int
     optimizer: str
-    rate: float
-    # The gradient's norm before clipping, over the limit.
-    unclipped: float | None = None
+    # None stands for a batch that was not dealt.
+    ids: list[int | None]
+    sizes: list[int]
+    # Places in the report's `tables` and `groupings`.
+    facts: int = 0
+    grouping: int = 0
+    settings: list[dict[str, Any]] = field(default_factory=list)
+    # How many of its tensors the optimizer has state for.
+    remembered: int = 0
+    loss: float | None = None
+    norm: float | None = None
+    # The gradient's norm before clipping, and the limit.
+    clip: tuple[float, float] | None = None
     gradients: list[Difference] = field(default_factory=list)
+    # Only those that are not the lead's to the last bit.
     updates: list[Difference] = field(default_factory=list)
 
 
@@ -105,15 +190,107 @@ class Traced:
 
 
 @dataclass
+class DrawSite:
+    """The draws at one place, which is named by its module and its order there."""
+
+    kind: str
+    in_module: bool
+    with_gradients: bool
+    turns: int = 0
+    # For some batches: the samples, the axis that was taken to hold them or -1, and then the draw's shape.
+    shapes: list[list[int]] = field(default_factory=list)
+    # For some batches: the samples, and the calls.
+    calls: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class ModelCall:
+    """The calls of a model from one line."""
+
+    at: Frame | None
+    trains: bool = False
+    turns: list[int] = field(default_factory=list)
+    # The turns in which its input was not that of the turn before.
+    varied: int = 0
+
+
+@dataclass
+class Line:
+    """A line that the script printed, logged or wrote, after `turn` turns."""
+
+    turn: int
+    text: str
+    at: Frame | None
+
+
+@dataclass
+class Sample:
+    """As this side's own code made it."""
+
+    loader: int
+    id: int
+    summary: Summary
+    # It was fetched at the lead's index.
+    indexed: bool = False
+
+
+@dataclass
+class Census:
+    """What a data set holds, with every draw in it giving the numbers of `key`."""
+
+    loader: int
+    key: int
+    samples: list[Summary]
+    complete: bool
+
+
+@dataclass
+class Sampled:
+    """The indices that a side's own sampler gave in one pass, and how it chooses them."""
+
+    loader: int
+    indices: list[int]
+    length: int
+    weights: int | None
+    complete: bool = False
+
+
+@dataclass
 class Report:
     rank: int = 0
+    ending: Literal["stopped", "finished", "crashed"] = "stopped"
+    # How many turns it took, compared or not.
+    turns: int = 0
     steps: list[StepReport] = field(default_factory=list)
+    # Facts, such as a dropout rate, with the values that each had in a turn; and where each was first seen.
+    tables: list[dict[str, list[Any]]] = field(default_factory=list)
+    last_facts: dict[str, list[Any]] = field(default_factory=dict)
+    places: dict[str, Frame] = field(default_factory=dict)
+    # An optimizer's tensors, by group.
+    groupings: list[list[list[str]]] = field(default_factory=list)
+    starts: list[Start] = field(default_factory=list)
+    moved: list[Moved] = field(default_factory=list)
+    # The kind of each tensor that was compared, and the state that moved on this side.
+    kinds: dict[str, str] = field(default_factory=dict)
+    moving: list[str] = field(default_factory=list)
+    # Digests of the draws before training, and what last filled each weight.
+    setup: list[int] = field(default_factory=list)
+    initialisers: dict[str, str] = field(default_factory=dict)
+    draws: dict[str, DrawSite] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
+    sampled: list[Sampled] = field(default_factory=list)
+    censuses: list[Census] = field(default_factory=list)
+    # With no loader: digests of all the rows that each selection chooses from.
+    sources: dict[str, list[int]] = field(default_factory=dict)
+    model_calls: dict[str, ModelCall] = field(default_factory=dict)
+    lines: list[Line] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)
     # Why no proof can rest on this run, and why no accusation can.
     obstacles: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     neutralised: list[str] = field(default_factory=list)
     traced: list[Traced] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     loss_at: Frame | None = None
     # The gradient's norm after backward, and as it enters the first reduction.
     local_norms: list[float] = field(default_factory=list)

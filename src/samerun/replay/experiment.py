@@ -1,22 +1,19 @@
-"""Runs the replay: the reference leads, a nudged rerun measures rounding, and the candidate is compared."""
+"""Runs trials: the reference leads, a nudged rerun measures rounding, and the candidate is compared with the lead."""
 
 import dataclasses
-import functools
-import math
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+import statistics
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from samerun.evidence.gradients import constant_scale
-from samerun.record.replayed import MismatchedInput, Replay, ReplayedStep, relative
-from samerun.record.run import Run, Runs
-from samerun.replay.alignment import mismatched_input, verify
-from samerun.replay.comparison import compare
+from samerun.record.replayed import ReplayedStep, relative
+from samerun.replay.comparison import LARGEST_FLIP, compare, stays_off
 from samerun.replay.exchange import Instructions, Report
-from samerun.replay.later import extend
-from samerun.replay.localisation import localise, location
+from samerun.replay.pairing import pairings
+from samerun.replay.parts import evaluation, state
 from samerun.replay.passes import Order, run_passes
-from samerun.replay.plan import Plan, Unproven, disk_for, make_plan, tensor_bytes
+from samerun.replay.plan import Plan, Unproven
+from samerun.replay.trial import Trial
 from samerun.staging.workspace import Setup, Workspace
 
 # One unit in the last place of a float32.
@@ -25,222 +22,169 @@ _NUDGE = 2.0**-23
 _JITTER = 1e-3
 # Beyond this, a faulty step could pass for rounding.
 _COARSEST_TOLERANCE = 5e-3
-
-
-def replay(
-    workspace: Workspace,
-    reference: Setup,
-    candidate: Setup,
-    runs: Runs,
-    explained: bool = False,
-    follow_ups: Sequence[Callable[["Experiment", Replay], None]] = (),
-) -> Replay:
-    """With `explained`, the records already say why the steps differ, so a difference is not traced."""
-    assert runs.reference is not None
-    experiment = None
-    try:
-        plan = make_plan(runs.reference, runs.candidate, workspace.settings.replay_steps)
-        _require_room(workspace, runs.reference, plan.steps)
-        experiment = Experiment(workspace, reference, candidate, plan)
-        found = experiment.run(explained)
-        for follow_up in follow_ups:
-            follow_up(experiment, found)
-        if found.status != "equal" or found.repetition != 1:
-            return found
-        return extend(found, runs, functools.partial(_longer, experiment, runs.reference, explained))
-    except Unproven as obstacle:
-        # Between devices, other inputs may be an operator's doing.
-        mismatch = experiment.blame_inputs() if experiment and runs.reference.device == runs.candidate.device else None
-        return Replay("unproven", str(obstacle), mismatched_input=mismatch)
-
-
-def _longer(first: "Experiment", reference: Run, explained: bool, plan: Plan) -> Replay:
-    _require_room(first.workspace, reference, plan.steps)
-    return Experiment(first.workspace, first.reference, first.candidate, plan).run(explained)
-
-
-def _require_room(workspace: Workspace, reference: Run, steps: int) -> None:
-    disk, free = disk_for(reference, steps), shutil.disk_usage(workspace.folder).free
-    if disk > 2**28:
-        memory = 2 * max(tensor_bytes(reference)) / 1e9
-        workspace.progress(
-            f"the replay needs {disk / 1e9:.1f} GB of disk, and {memory:.1f} GB more memory in each process", None
-        )
-    if disk > free:
-        raise Unproven(
-            f"it needs {disk / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free; give --scratch a larger one"
-        )
-
-
-@dataclasses.dataclass
-class Trial:
-    """A lead, and the candidate compared with it."""
-
-    instructions: Instructions
-    lead: list[Report]
-    candidate: list[Report]
-    steps: list[ReplayedStep]
-
-    @property
-    def differing(self) -> list[ReplayedStep]:
-        return [step for step in self.steps if step.differs]
+_MOST_RETRIES = 5
+# How unlikely it must be that rounding alone has thrown one step off every time.
+_CHANCE = 2e-3
 
 
 class Experiment:
+    """`plan` and `changes` are what has been learnt, or neutralised, so far. They hold for all further trials."""
+
     # The trial whose lead is still in the store.
     last: Trial
+    _floor: Report
 
     def __init__(self, workspace: Workspace, reference: Setup, candidate: Setup, plan: Plan) -> None:
-        self.workspace, self.reference, self.candidate, self.plan = workspace, reference, candidate, plan
+        self.workspace, self.setups, self.plan = workspace, (reference, candidate), plan
+        self.changes: dict[str, Any] = {}
+        # Of the last whole trial: the reference with its weights nudged, and its evaluations spoiled.
         self.nudged: list[Report] = []
         self._store: str | None = None
 
-    def run(self, explained: bool) -> Replay:
-        first = self.trial(f"the reference's first {self.plan.steps} steps on both sides")
-        self._require_sharp(first.steps)
-        if not first.differing:
-            return self._weighting_on_both_sides() or self._result("equal", first)
-        self._require_grounds(first)
-        found = self._result("parted", first)
-        assert found.first_difference is not None
-        if explained:
-            return found
-        traced = self.trial("tracing the difference", perturbation=_JITTER, traced_step=found.first_difference.index)
-        if not traced.differing:
-            if len(first.differing) > 1:
-                raise Unproven("the steps differed once and agreed when run again, so one side does not repeat itself")
-            return self._result("equal", traced)
-        self._diagnose(found, traced)
-        keyed = any("keyed" in item for report in first.candidate for item in report.neutralised)
-        may_be_noise = keyed and not (found.loss_factors or constant_scale(found))
-        if may_be_noise and not self.trial("ruling out the noise", noise_mode="flat").differing:
-            raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
-        return found
+    def _told(self, side: int, plan: Plan, changes: Mapping[str, Any]) -> Instructions:
+        told = plan.instructions(side)
+        changes = {**self.changes, **changes, "store": self._store}
+        changes["substitute"] = told.substitute or changes.get("substitute", False)
+        # What undoes a cause is for the candidate alone.
+        return dataclasses.replace(told, **{**changes, **({} if side else {"loss_factor": 1.0, "amended": []})})
 
-    def _weighting_on_both_sides(self) -> Replay | None:
-        """Sides that cut a step into as many parts make the same mean of means, until the parts hold other samples."""
-        plan = self.plan
-        if plan.redealt is None or not plan.reference_is_split or plan.repetition != 1:
-            return None
-        self.plan = dataclasses.replace(plan, candidate=plan.redealt, redealt=plan.candidate, already_aligned=False)
-        try:
-            self.last.instructions.deal_rows = True
-            differing = [step for step in self.again("candidate", {}, "other micro-batches") if step.differs]
-            if not differing:
-                return None
-            traced = self.trial("tracing the difference", traced_step=differing[0].index)
-            self._require_grounds(traced)
-            found = dataclasses.replace(self._result("parted", traced), on_both_sides=True)
-            self._diagnose(found, traced)
-            return found if found.loss_factors and found.moved_by_redealing else None
-        except Unproven:
-            return None
-        finally:
-            self.plan = plan
+    def _order(self, side: int, told: Instructions, **options: Any) -> Order:
+        run = self.plan.candidate if side else self.plan.reference
+        return Order(self.setups[side], told, skims=run.skimmed, **options)
 
-    def trial(self, doing: str, **changes: Any) -> Trial:
+    def _lead(self, doing: str, plan: Plan, changes: Mapping[str, Any]) -> list[Report]:
         if self._store is not None:
             shutil.rmtree(self._store)
-        plan, self._store = self.plan, str(self.workspace.new_folder("store"))
-        mode: Any = "keyed with dropout" if self.workspace.settings.fix else "keyed"
-        base = Instructions(True, self._store, "", plan.steps, plan.reference, plan.noise, plan.axis, True, mode)
-        leading = dataclasses.replace(base, **changes)
-        (lead,) = run_passes(self.workspace, [Order(self.reference, leading)], doing)
-        following = dataclasses.replace(
-            leading, lead=False, deals=plan.candidate, deal_rows=not plan.already_aligned, perturbation=0.0
-        )
-        orders = [Order(self.candidate, following)]
-        if not self.nudged:
-            orders.append(
-                Order(self.reference, dataclasses.replace(following, deals=plan.reference, perturbation=_NUDGE))
+        self._store = str(self.workspace.new_folder("store"))
+        told = dataclasses.replace(self._told(0, plan, changes), lead=True)
+        return run_passes(self.workspace, [self._order(0, told)], doing)[0]
+
+    def whole(self, doing: str) -> Trial:
+        """Over all the plan's steps, once more for as long as that teaches how to pair the noise."""
+        trial = self._whole(doing)
+        for _ in range(2):
+            known = self.changes.get("pairings", {})
+            new = {**pairings(trial.lead, trial.candidate, bool(trial.instructions.deals[0][0].loops)), **known}
+            differs = (
+                trial.differing or state.moved(trial, "buffer", "weight") or evaluation.unequal(trial, self.nudged)[0]
             )
-        candidate, *nudged = run_passes(self.workspace, orders, doing)
-        self.nudged = self.nudged or nudged[0]
-        self.last = Trial(following, lead, candidate, self._compare(lead, candidate))
-        if reason := verify(lead, candidate).unconfirmed:
-            raise Unproven(reason)
+            if new == known or not differs:
+                break
+            self.changes["pairings"] = new
+            trial = self._whole("pairing the noise")
+        return trial
+
+    def _whole(self, doing: str) -> Trial:
+        plan = self.plan
+        lead = self._lead(doing, plan, {})
+        told = self._told(1, plan, {})
+        spoiled = evaluation.evaluations(lead[0]) if lead[0].lines else []
+        rerun = dataclasses.replace(self._told(0, plan, {}), perturbation=_NUDGE, spoiled=spoiled)
+        if not spoiled:
+            rerun.ranges = rerun.ranges[:1]
+        orders = [self._order(1, told), self._order(0, rerun, is_optional=bool(spoiled))]
+        candidate, self.nudged = run_passes(self.workspace, orders, doing)
+        floor = self.nudged[0] if self.nudged else None
+        if floor is None or (spoiled and not self._is_sharp(compare(lead, floor, self.nudged, {}))):
+            # The script did not survive that, or trains on what was taken for an evaluation.
+            self.nudged = self._rerun(plan)
+        self._floor = self.nudged[0]
+        self.last = Trial(plan, told, lead, candidate, compare(lead, self._floor, candidate, plan.still))
+        self._require_sharp(self.last)
         return self.last
 
-    def blame_inputs(self) -> MismatchedInput | None:
-        """Tells inputs that depend on the rank from those that depend on the rest of the batch, or on noise."""
-        last: Trial | None = getattr(self, "last", None)
-        if last is None or not last.differing or not verify(last.lead, last.candidate).contradicted:
-            return None
-        told = dataclasses.replace(last.instructions, deals=self.plan.recurring, deal_rows=True, traced_step=None)
-        try:
-            (reports,) = run_passes(self.workspace, [Order(self.candidate, told)], "the same samples in other company")
-        except Unproven:
-            return None
-        if any(report.doubts for report in (*last.lead, *reports)) or not (
-            found := mismatched_input(last.lead, reports)
-        ):
-            return None
-        return MismatchedInput(found[0], location(found[1].at))
+    def _rerun(self, plan: Plan) -> list[Report]:
+        """The reference once more, after the last trial's lead."""
+        told = dataclasses.replace(self._told(0, plan, {}), perturbation=_NUDGE)
+        return run_passes(self.workspace, [self._order(0, told)], "the reference once more")[0]
+
+    def repeat(self, trial: Trial) -> list[Report]:
+        """A whole trial's lead once more."""
+        return self._lead("the reference once more", trial.plan, {})
+
+    def until(self, turn: int, doing: str, plan: Plan | None = None, **changes: Any) -> Trial:
+        """A trial that ends with this turn. A `perturbation` is the lead's."""
+        plan = plan or self.plan
+        changes["ranges"] = _cut(plan.reach.ranges, turn)
+        lead = self._lead(doing, plan, changes)
+        told = self._told(1, plan, {**changes, "perturbation": 0.0})
+        (candidate,) = run_passes(self.workspace, [self._order(1, told)], doing)
+        self.last = Trial(plan, told, lead, candidate, compare(lead, self._floor, candidate, plan.still, False))
+        return self.last
+
+    def candidate_again(self, doing: str, job: Mapping[str, Mapping[str, Any]] | None = None, **changes: Any) -> Trial:
+        """After the last trial's lead."""
+        last, told = self.last, dataclasses.replace(self.last.instructions, **changes)
+        (reports,) = run_passes(self.workspace, [self._order(1, told, layers=job or {})], doing)
+        return Trial(
+            last.plan, told, last.lead, reports, compare(last.lead, self._floor, reports, last.plan.still, False)
+        )
 
     def again(
-        self, side: Literal["reference", "candidate"], job: Mapping[str, Mapping[str, Any]], doing: str
+        self, side: Literal["reference", "candidate"], job: Mapping[str, Mapping[str, Any]], doing: str, until: int
     ) -> list[ReplayedStep]:
-        """One more pass of a side, under a further job, compared with the last trial's lead."""
-        told = dataclasses.replace(self.last.instructions, deals=getattr(self.plan, side), traced_step=None)
-        (reports,) = run_passes(self.workspace, [Order(getattr(self, side), told, job)], doing)
-        if reason := verify(self.last.lead, reports).unconfirmed:
-            raise Unproven(reason)
-        return self._compare(self.last.lead, reports)
+        """One more pass of a side up to that turn, under a further job, compared with the last trial's lead."""
+        last = self.last
+        changes = {"ranges": _cut(last.instructions.ranges, until), "substitute": last.instructions.substitute}
+        told = self._told(int(side == "candidate"), last.plan, changes)
+        (reports,) = run_passes(self.workspace, [self._order(int(side == "candidate"), told, layers=job)], doing)
+        if not (steps := compare(last.lead, self._floor, reports, last.plan.still, False)):
+            raise Unproven("the samples could not be dealt again")
+        return steps
 
-    def _compare(self, lead: list[Report], others: list[Report]) -> list[ReplayedStep]:
-        return [step for step in compare(lead, self.nudged, others) if step.index not in self.plan.ignored]
+    def census(self) -> tuple[list[Report], list[Report]]:
+        orders = [self._order(side, self._told(side, self.plan, {"census": True})) for side in (0, 1)]
+        for order, is_lead in zip(orders, (True, False), strict=True):
+            order.instructions.lead, order.skims = is_lead, False
+            order.instructions.store = str(self.workspace.new_folder("census"))
+        theirs, own = run_passes(self.workspace, orders, "reading both data sets")
+        return theirs, own
 
-    def _require_sharp(self, steps: list[ReplayedStep]) -> None:
-        sizes = [tensor.reference for step in steps for tensor in step.gradients]
-        if not all(map(math.isfinite, sizes)) or not any(sizes):
-            raise Unproven("the reference's own gradients are zero or not finite in its first steps")
-        tolerance = max(relative(step.gradients, "tolerance") for step in steps)
+    def confirmed(self, trial: Trial) -> Trial | None:
+        """The first step that differs again from slightly other weights, traced. The others are excused."""
+        suspects = {step.index: step for step in trial.differing}
+        chance, tries = len(suspects) / max(len(trial.steps), 1), 0
+        while suspects:
+            first = suspects[min(suspects)]
+            is_plain = stays_off(trial.steps, trial.steps.index(first)) or _is_large(first)
+            last = first.index if is_plain else max(suspects)
+            if (tries := tries + 1) > _MOST_RETRIES:
+                raise Unproven(
+                    "steps differed, and agreed when they were run again, so one side does not repeat itself"
+                )
+            traced = self.until(last, "tracing the difference", perturbation=_JITTER * tries, traced_turn=first.index)
+            again = {step.index for step in traced.differing}
+            if first.index in again and (is_plain or len(trial.differing) * chance**tries < _CHANCE or tries > 2):
+                return traced
+            if first.index not in {step.index for step in traced.steps}:
+                raise Unproven(f"step {first.index + 1:,} differed, and was not reached when it was run again")
+            for index in [index for index in suspects if index <= last and index not in again]:
+                suspects.pop(index).excused = True
+        return None
+
+    @staticmethod
+    def _is_sharp(steps: list[ReplayedStep]) -> bool:
+        errors = [relative(step.gradients) for step in steps if any(tensor.reference for tensor in step.gradients)]
+        return not errors or sorted(errors)[len(errors) * 9 // 10] < LARGEST_FLIP
+
+    def _require_sharp(self, trial: Trial) -> None:
+        if not trial.turns:
+            raise Unproven("the reference's samples could not be dealt to the candidate; load them with a DataLoader")
+        steps = [step for step in trial.steps if any(tensor.reference for tensor in step.gradients)]
+        if not steps:
+            raise Unproven("the reference's own gradients are zero or not finite")
+        tolerance = statistics.median(relative(step.gradients, "tolerance") for step in steps)
         if not tolerance <= _COARSEST_TOLERANCE:
-            floor = max(relative(step.gradients, "floor") for step in steps)
+            floor = statistics.median(relative(step.gradients, "floor") for step in steps)
             raise Unproven(
                 f"the reference does not repeat itself: a rerun moves its own gradient by {floor:.1g}. "
                 "Look for weights in 16 bits, or for randomness from outside torch, numpy and `random`"
             )
 
-    def _require_grounds(self, trial: Trial) -> None:
-        """A difference is only reported where nothing but the sides' arithmetic can have made it."""
-        doubts = [doubt for report in (*trial.lead, *trial.candidate) for doubt in report.doubts]
-        if reason := verify(trial.lead, trial.candidate).contradicted or next(iter(doubts), None):
-            raise Unproven(reason)
 
-    def _result(self, status: Any, trial: Trial) -> Replay:
-        neutralised = dict.fromkeys(item for report in (*trial.lead, *trial.candidate) for item in report.neutralised)
-        return Replay(status, "", trial.steps, ["initial weights", "sample order", *neutralised], self.plan.repetition)
-
-    def _diagnose(self, found: Replay, traced: Trial) -> None:
-        step = next(step for step in traced.steps if step.index == traced.instructions.traced_step)
-        found.loss_at = location(traced.candidate[0].loss_at)
-        found.rescaled = _clipping_factors(traced.candidate)
-        alignment = verify(traced.lead, traced.candidate)
-        if not (alignment.placed or alignment.ragged):
-            return
-        floor = relative(step.gradients, "floor")
-        found.parting, factors = localise(traced.lead, traced.candidate, floor, alignment.ragged)
-        found.loss_factors = [factors] if factors else None
-        if self.plan.redealt is None or not (found.parting or factors):
-            return
-        order = Order(self.candidate, dataclasses.replace(traced.instructions, deals=self.plan.redealt, deal_rows=True))
-        try:
-            (redealt,) = run_passes(self.workspace, [order], "dealing the same samples to other ranks")
-        except Unproven:
-            return
-        alignment = verify(traced.lead, redealt)
-        before, after = traced.candidate[0].sketch, redealt[0].sketch
-        aligned = (alignment.placed or alignment.ragged) and not alignment.contradicted
-        if aligned and len(before) == len(after) and any(before):
-            moved = math.dist(before, after) / math.hypot(*before)
-            found.moved_by_redealing = moved if moved > max(10 * relative(step.gradients, "tolerance"), 1e-4) else 0.0
+def _is_large(step: ReplayedStep) -> bool:
+    return not max(relative(step.gradients), abs((step.unclipped_ratio or 1) - 1)) <= LARGEST_FLIP
 
 
-def _clipping_factors(reports: list[Report]) -> list[float] | None:
-    """Only where the ranks that changed their gradient all brought it to one norm, as clipping does."""
-    norms = [report.local_norms for report in reports]
-    if not all(len(pair) == 2 and pair[0] for pair in norms):
-        return None
-    changed = [after for before, after in norms if not math.isclose(before, after, rel_tol=1e-4)]
-    return [after / before for before, after in norms] if changed and max(changed) < 1.001 * min(changed) else None
+def _cut(ranges: list[tuple[int, int]], last: int) -> list[tuple[int, int]]:
+    return [(start, min(stop, last + 1)) for start, stop in ranges if start <= last]

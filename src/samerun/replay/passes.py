@@ -10,6 +10,7 @@ import msgspec
 
 from samerun.replay.exchange import Instructions, Report
 from samerun.replay.plan import Unproven
+from samerun.replay.reach import step_of
 from samerun.staging.watching import Watch, wait_for
 from samerun.staging.workspace import Setup, Workspace
 
@@ -19,6 +20,10 @@ class Order:
     setup: Setup
     instructions: Instructions
     layers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    # The steps between the ranges are skimmed, and not trained with the weights standing still.
+    skims: bool = False
+    # It may end or fail wherever it likes.
+    is_optional: bool = False
 
 
 def run_passes(workspace: Workspace, orders: Sequence[Order], doing: str) -> list[list[Report]]:
@@ -28,25 +33,40 @@ def run_passes(workspace: Workspace, orders: Sequence[Order], doing: str) -> lis
         folder = workspace.new_folder(f"replay-{order.setup.name}")
         file = folder / "instructions.json"
         file.write_bytes(msgspec.json.encode(dataclasses.replace(order.instructions, output=str(folder))))
-        running = workspace.start(order.setup, {**order.layers, "samerun.replay.inside": {"file": str(file)}}, folder)
-        watches.append(Watch(running, folder, folder, workspace.settings.timeout))
+        job = {**order.layers, **_skimming(workspace, order, folder), "samerun.replay.inside": {"file": str(file)}}
+        watches.append(Watch(workspace.start(order.setup, job, folder), folder, folder, workspace.settings.timeout))
         if not workspace.side_by_side or order is orders[-1]:
             wait_for(watches, lambda: workspace.progress(f"replaying: {doing}", None))
     return [_reports(order, watch) for order, watch in zip(orders, watches, strict=True)]
 
 
+def _skimming(workspace: Workspace, order: Order, folder: Path) -> dict[str, dict[str, Any]]:
+    told, settings = order.instructions, workspace.settings
+    if not order.skims or len(told.ranges) < 2:
+        return {}
+    # A step that only this side has may come just before a range, or within one.
+    real = [
+        [step_of(start - 1, told.unpaired) + 1 if start else 0, step_of(stop, told.unpaired)]
+        for start, stop in told.ranges
+    ]
+    limits = {"samples": settings.max_samples, "train_seconds": 0, "skim_seconds": 2 * settings.skim_seconds}
+    return {
+        "samerun.probe": {"folder": str(folder), "checking": True},
+        "samerun.skim": {"folder": str(folder), "real_steps": real, **limits},
+    }
+
+
 def _reports(order: Order, watch: Watch) -> list[Report]:
-    reports = [_read(file) for file in watch.record.glob("report-*.json")]
-    obstacles = [obstacle for report in reports for obstacle in report.obstacles]
-    if obstacles:
+    reports = sorted(map(_read, watch.record.glob("report-*.json")), key=lambda report: report.rank)
+    if obstacles := [obstacle for report in reports for obstacle in report.obstacles]:
         raise Unproven(obstacles[0])
-    complete = [report for report in reports if len(report.steps) == order.instructions.steps]
-    if len(complete) < len(order.instructions.deals):
+    whole = [report for report in reports if report.ending != "crashed" or order.is_optional]
+    if len({report.rank for report in whole}) < len(order.instructions.deals) and not order.is_optional:
         failed = next((index for index, code in enumerate(watch.exit_codes) if code), 0)
         lines = [line for line in watch.running.output(failed, 60).splitlines() if "Error" in line]
         how = "hung" if watch.hung else f"failed ({lines[-1].strip()[:200]})" if lines else "ended early"
         raise Unproven(f"the {order.setup.name} {how} when it was run again on the reference's weights and samples")
-    return sorted(complete, key=lambda report: report.rank)
+    return whole
 
 
 def _read(file: Path) -> Report:

@@ -15,16 +15,15 @@ def install(options: Mapping[str, Any]) -> None:
 
     def attach(torch: ModuleType) -> None:
         from samerun.loop import steps
-        from samerun.loop.signals import position
-        from samerun.replay.inside import stage, store, weights
+        from samerun.replay.inside import stage, weights
 
         updates: dict[str, list[int]] = {}
 
         def count(optimizer: Any) -> None:
-            for name in weights.parameters() if stage.rank() == 0 else ():
+            for name, (kind, saved) in weights.leads(f"after {stage.turn()}").items() if stage.rank() == 0 else ():
                 # The float32 run's own update, from the same weights.
-                before, after = (store.load("weights", name, n) for n in (weights.saved_after[name], position().steps))
-                if before is not None and after is not None and before.is_floating_point():
+                if kind == "trained" and name in weights.latest and saved.dtype.startswith("float"):
+                    before, after = weights.latest[name].load(), saved.load()
                     stored, moved = before.type(torch.bfloat16), after != before
                     lost = (stored + (after - before)).type(torch.bfloat16) == stored
                     counts = updates.setdefault(name, [0, 0])

@@ -3,16 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from samerun.findings import Finding, Location, Related
-from samerun.record.run import Run
+from samerun.findings import Finding, Location, Related, Severity
+from samerun.record.replayed import Gap
+from samerun.record.run import Run, Runs
 
 
 @dataclass(frozen=True)
 class Unchecked:
-    """A rule lacked its evidence. Unless the replay covers the same ground, that rules out "same"."""
+    """A rule lacked its evidence, which leaves its part unverified if it `blocks_proof`.
+
+    With `replay_settles`, it does not where the replay compared that part.
+    """
 
     reason: str
     blocks_proof: bool = True
+    replay_settles: bool = False
 
 
 Outcomes = Iterator[Finding | Unchecked]
@@ -50,3 +55,43 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 def side(name: str, run: Run) -> str:
     return f"{name} ({run.describe()})"
+
+
+def named(
+    code: str,
+    gap: Gap,
+    label: str,
+    fix: str,
+    fallback: Location | None = None,
+    also: str = "takes effect here",
+    severity: Severity = "error",
+) -> Finding:
+    """A finding that gives both sides' values, and the step where they part."""
+    location = gap.at or fallback or gap.also
+    evidence: dict[str, object] = {"values": {"reference": gap.theirs, "candidate": gap.own}, "tensors": gap.names}
+    if gap.step is not None:
+        when = f"at step {gap.step + 1:,}" if gap.step >= 0 else "before the first step"
+        evidence |= {"begins": when + f", on rank {gap.rank}" * bool(gap.rank), "step": gap.step + 1}
+    if gap.confirmed is not None:
+        outcome = "agrees" if gap.confirmed else "comes nearer"
+        evidence["experiment"] = f"given the reference's value, the candidate's step {outcome}"
+    return Finding(
+        code,
+        f"{gap.what} {gap.own} here, and {gap.theirs} on the reference",
+        fix,
+        location,
+        severity,
+        label,
+        evidence,
+        related((gap.also, also), besides=location),
+    )
+
+
+def weight_at(runs: Runs, gap: Gap) -> Location | None:
+    stream = runs.candidate.first
+    return stream.location(*(stream.weights[name].site for name in gap.names if name in stream.weights))
+
+
+def step_at(runs: Runs) -> Location | None:
+    stream = runs.candidate.first
+    return stream.location(*(optimizer.step_site for optimizer in stream.optimizers.values()))

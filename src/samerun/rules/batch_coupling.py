@@ -9,9 +9,16 @@ deliberate trade.
 from samerun.evidence.gradients import layers, loss_location, measured
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import NEEDS_REPLAY, Outcomes, advice, related
 
 ORDER = 63
+PART = "step"
+NEEDS = (
+    _needs.STEPS_AGREE,
+    _needs.A_SPLIT_BATCH,
+)
+IN_EVERY_ROUND = True
 EXPLAINS = ("step-mismatch",)
 
 
@@ -20,16 +27,18 @@ def check(runs: Runs) -> Outcomes:
     if replay is None or replay.status == "unproven":
         yield NEEDS_REPLAY
         return
-    step, parting = replay.first_difference, replay.parting
+    step, parting = replay.unexplained, replay.parting
     if step is None or parting is None or not replay.moved_by_redealing:
         return
     in_loss = not parting.module and parting.direction == "backward"
-    if not in_loss and parting.direction != "forward":
+    if not in_loss and parting.direction == "backward":
         return
     location = loss_location(runs) if in_loss else parting.built_at or parting.called_at
     subject = "the loss of a sample" if in_loss else f"the output of `{parting.module or 'the model'}` ({parting.kind})"
     fix = "take its statistics over all ranks, or make it depend on one sample only"
-    if in_loss:
+    if parting.direction == "inputs":
+        subject = "the model's input for a sample"
+    elif in_loss:
         fix = "gather the outputs with `torch.distributed.nn.all_gather` before the loss, or compute it for each sample"
     elif "BatchNorm" in parting.kind:
         convert = "`nn.SyncBatchNorm.convert_sync_batchnorm(model)`"

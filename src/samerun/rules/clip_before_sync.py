@@ -11,10 +11,16 @@ from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Runs
 from samerun.record.stream import Stream
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes
 
 ORDER = 60
-EXPLAINS = ("gradient-scale", "loss-weighting", "batch-coupling", "step-mismatch")
+PART = "step"
+NEEDS = (
+    _needs.SEVERAL_RANKS,
+    _needs.CLIPPING,
+)
+EXPLAINS = ("optimizer-mismatch", "gradient-scale", "loss-weighting", "batch-coupling", "step-mismatch")
 _FIX = "reduce the gradients first, and clip once, just before the optimizer's step"
 
 

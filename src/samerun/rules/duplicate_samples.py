@@ -10,10 +10,18 @@ from samerun.evidence.epochs import Epoch, first_of, paired_loaders
 from samerun.evidence.overlap import find_overlap
 from samerun.findings import Finding
 from samerun.record.run import Run, Runs
+from samerun.rules import _needs
 from samerun.rules._kit import NEEDS_SAMPLES, Outcomes, advice, related
 
 ORDER = 21
-EXPLAINS = ("missing-samples",)
+PART = "data"
+NEEDS = (_needs.SEVERAL_RANKS,)
+EXPLAINS = (
+    "length-mismatch",
+    "sampling-mismatch",
+    "evaluation-mismatch",
+    "missing-samples",
+)
 _EPOCHS = 3
 
 

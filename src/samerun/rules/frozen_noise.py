@@ -10,9 +10,12 @@ Blind spot: a cycle that does not come round within the first 48 batches.
 from samerun.evidence.noise import NoiseSite, counterpart, is_per_sample, noise_sites
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, related
 
 ORDER = 39
+PART = "noise"
+NEEDS = (_needs.NOISE,)
 EXPLAINS = ("shared-noise",)
 _FEWEST_DRAWS = 6
 _SHORTEST_PERIOD = 3

@@ -15,6 +15,7 @@ from samerun.record.run import Runs
 from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, advice, side
 
 ORDER = 30
+PART = "step"
 
 
 def check(runs: Runs) -> Outcomes:

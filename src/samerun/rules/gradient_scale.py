@@ -13,9 +13,13 @@ from samerun.evidence.gradients import constant_scale, is_compensated, layers, l
 from samerun.evidence.schedules import pairs
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import NEEDS_REPLAY, Outcomes, advice, listed
 
 ORDER = 61
+PART = "step"
+NEEDS = (_needs.STEPS_AGREE,)
+IN_EVERY_ROUND = True
 EXPLAINS = ("loss-weighting", "batch-coupling", "step-mismatch")
 
 
@@ -24,7 +28,7 @@ def check(runs: Runs) -> Outcomes:
     if replay is None or replay.status == "unproven":
         yield NEEDS_REPLAY
         return
-    scale, step = constant_scale(replay), replay.first_difference
+    scale, step = constant_scale(replay), replay.unexplained
     if scale is None or step is None:
         return
     ratio, tensors = scale
@@ -47,6 +51,7 @@ def check(runs: Runs) -> Outcomes:
     yield Finding(
         "gradient-scale",
         f"the gradient is {name} {'of ' * (ratio < 1)}the reference's"
+        + (f" in step {step.index + 1:,}" if step is not replay.steps[0] else "")
         + (", and the learning rate makes up for it" if compensated else ""),
         severity="note" if compensated else "error",
         location=loss_location(runs),

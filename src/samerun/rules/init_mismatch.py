@@ -10,10 +10,13 @@ import math
 from samerun.evidence.replicas import own_shards, unequal_at_start
 from samerun.findings import Finding
 from samerun.record import schema
+from samerun.record.replayed import Gap
 from samerun.record.run import Runs
-from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, count, listed
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, count, listed, named
 
 ORDER = 11
+TOPICS = ("start",)
+PART = "parameters"
 # Standard errors. A model has hundreds of tensors, and some initialisers have heavy tails.
 _BEYOND_CHANCE = 8
 _SAMPLED_VALUES = 1 << 15
@@ -81,4 +84,13 @@ def _unloaded(runs: Runs, model: schema.Model, names: list[str]) -> Finding:
         evidence={loader: f"loads {listed(names)}", missed: f"leaves them as they were initialised{ignored}"},
         fix="load into the model before it is wrapped or compiled (or into `model.module`), "
         "and check the `missing_keys` that `load_state_dict` returns",
+    )
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    return named(
+        "init-mismatch",
+        gap,
+        "starts otherwise on this side",
+        "initialise and load it as the reference does, before the model is wrapped or sharded",
     )

@@ -1,24 +1,33 @@
 """The same sample reaches the model as different numbers, across ranks or sides.
 
 Why it matters: the replicas share weights but not the meaning of their inputs.
-Usual cause: statistics, a vocabulary or a label map made from each rank's own shard, or from a set's order.
-Not reported: random augmentation; other padding; differences of the size of rounding; inputs that depend on the rest
-of the batch, as under mixup.
+Usual cause: statistics, a vocabulary or a label map made from each rank's own shard, or from a set's order; another
+normalisation, augmentation or collation.
+Not reported: other draws of the same augmentation; other padding; differences of the size of rounding; parts of a
+sample that are not used.
 """
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from samerun.evidence.epochs import Epoch, Share, contents, paired_loaders, training_loaders
 from samerun.evidence.noise import noise_sites
 from samerun.findings import Finding
-from samerun.record.replayed import MismatchedInput
-from samerun.record.run import Run, Runs
-from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, related
+from samerun.record.replayed import Gap
+from samerun.record.run import Runs
+from samerun.rules import _needs
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, named
 
 ORDER = 19
-EXPLAINS = ("missing-samples",)
+TOPICS = ("sample", "input")
+PART = "data"
+NEEDS = (_needs.REPLAYED_PART,)
+EXPLAINS = (
+    "evaluation-mismatch",
+    "missing-samples",
+)
 _FEWEST_PAIRS = 16
 _MESSAGE = "the same sample reaches the model as different numbers on the two sides"
 _FIX = (
@@ -34,27 +43,19 @@ def check(runs: Runs) -> Outcomes:
     if runs.reference is None:
         yield NEEDS_REFERENCE
         return
-    outcomes = list(_in_the_data(runs))
-    yield from outcomes
-    if runs.replay and runs.replay.mismatched_input and not any(isinstance(found, Finding) for found in outcomes):
-        yield _after_loading(runs.candidate, runs.replay.mismatched_input)
+    yield from _in_the_data(runs)
 
 
-def _after_loading(run: Run, mismatch: MismatchedInput) -> Finding:
-    loaders = training_loaders(run)
+def name(runs: Runs, gap: Gap) -> Finding:
+    if gap.topic == "sample":
+        fix = f"read and transform a sample as the reference does; {_FIX}"
+        return named("input-mismatch", gap, "makes other numbers of the same sample", fix)
+    loaders = training_loaders(runs.candidate)
     loop = loaders[0][0].first.iterated_at if len(loaders) == 1 and loaders[0][0].first.source else None
-    return Finding(
-        "input-mismatch",
-        _MESSAGE,
-        location=loop or mismatch.at,
-        label="its samples are collated or transformed differently" if loop else "gets other numbers",
-        evidence={
-            f"rank {mismatch.rank}": "given the reference's samples, it passes other numbers to the model, and the "
-            "same ones again in a batch with other samples"
-        },
-        related=related((mismatch.at, "they differ by here"), besides=loop or mismatch.at),
-        fix=_FIX,
-    )
+    if gap.what.startswith("from the same samples") and loop:
+        gap = dataclasses.replace(gap, at=loop, also=gap.at)
+    fix = f"collate and transform a batch as the reference does; {_FIX}"
+    return named("input-mismatch", gap, "its samples are collated or transformed differently", fix)
 
 
 def _in_the_data(runs: Runs) -> Outcomes:
@@ -72,7 +73,8 @@ def _in_the_data(runs: Runs) -> Outcomes:
         if finding:
             yield finding
         elif own.complete and theirs.complete and _share_nothing(own, theirs):
-            yield Unchecked("the sides have no sample in common, so it is not known that they read the same data")
+            reason = "the sides have no sample in common, so it is not known that they read the same data"
+            yield Unchecked(reason, replay_settles=True)
 
 
 def _draws_in_steps(runs: Runs) -> bool:

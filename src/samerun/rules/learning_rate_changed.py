@@ -15,6 +15,7 @@ from samerun.record.run import Runs
 from samerun.rules._kit import NEEDS_REFERENCE, NEEDS_WHOLE_RUN, Outcomes
 
 ORDER = 34
+PART = "schedule"
 
 
 def check(runs: Runs) -> Outcomes:

@@ -8,9 +8,16 @@ Not reported: equal counts; a sum that is divided by the count over all ranks an
 from samerun.evidence.gradients import layers, loss_location, measured
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import NEEDS_REPLAY, Outcomes, advice
 
 ORDER = 62
+PART = "step"
+NEEDS = (
+    _needs.STEPS_AGREE,
+    _needs.A_SPLIT_BATCH,
+)
+IN_EVERY_ROUND = True
 EXPLAINS = ("batch-coupling", "step-mismatch")
 
 
@@ -19,7 +26,7 @@ def check(runs: Runs) -> Outcomes:
     if replay is None or replay.status == "unproven":
         yield NEEDS_REPLAY
         return
-    step = replay.first_difference
+    step = replay.unexplained
     factors = [factor for rank in replay.loss_factors or [] for factor in rank]
     if step is None or not factors or max(factors) < 1.0005 * min(factors):
         return

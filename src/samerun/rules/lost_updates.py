@@ -15,7 +15,15 @@ from samerun.record.run import Runs
 from samerun.rules._kit import Outcomes, listed
 
 ORDER = 9
-EXPLAINS = ("step-mismatch", "gradient-scale", "schedule-horizon")
+PART = "optimizer"
+EXPLAINS = (
+    "optimizer-mismatch",
+    "init-mismatch",
+    "evaluation-mismatch",
+    "step-mismatch",
+    "gradient-scale",
+    "schedule-horizon",
+)
 _SIXTEEN_BITS = ("bfloat16", "float16")
 
 

@@ -16,6 +16,7 @@ from samerun.record.run import Runs
 from samerun.rules._kit import Outcomes, Unchecked, count
 
 ORDER = 100
+PART = "step"
 _NAMED = 3
 _FIXES = {
     "bf16": "if that is too much, run the worst layers under `torch.autocast(..., enabled=False)`",

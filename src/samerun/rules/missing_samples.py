@@ -10,10 +10,18 @@ import itertools
 from samerun.evidence.epochs import Epoch, paired_loaders
 from samerun.evidence.overlap import fresh_prefix
 from samerun.findings import Finding
+from samerun.record.replayed import Gap
 from samerun.record.run import Run, Runs
-from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, advice, side
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, advice, named, side
 
 ORDER = 22
+EXPLAINS = (
+    "length-mismatch",
+    "sampling-mismatch",
+    "evaluation-mismatch",
+)
+TOPICS = ("missing",)
+PART = "data"
 
 
 def check(runs: Runs) -> Outcomes:
@@ -29,6 +37,9 @@ def check(runs: Runs) -> Outcomes:
             continue
         own, theirs = epochs[0], references[0]
         counts = _coverage(own, theirs), _coverage(theirs, None)
+        if own.first.source is None and own.complete and theirs.complete and counts[1] is not None:
+            # A run that is merely shorter has as many different samples as the reference had by then.
+            counts = counts[0], _distinct_in_first(theirs, own.size)
         if own.first.source and own.first.source.iterable and not (own.complete and theirs.complete):
             # A stream may hold equal samples, so a count of different ones is not set against a count of all.
             counts = _planned(own), _planned(theirs)
@@ -36,7 +47,9 @@ def check(runs: Runs) -> Outcomes:
             continue
         if counts[0] is None or counts[1] is None:
             if not (runs.candidate.finished and runs.reference.finished):
-                yield Unchecked("no epoch ended in the part that was observed, and the loader has no length")
+                yield Unchecked(
+                    "no epoch ended in the part that was observed, and the loader has no length", replay_settles=True
+                )
         elif counts[1] - counts[0] >= _allowance(own, theirs):
             span = "an epoch" if own.first.source else "the run"
             yield Finding(
@@ -76,6 +89,11 @@ def _coverage(epoch: Epoch, reference: Epoch | None) -> int | None:
     return len(set(itertools.chain.from_iterable(itertools.chain(*keys))))
 
 
+def _distinct_in_first(epoch: Epoch, samples: int) -> int:
+    in_order = (key for batches in zip(*epoch.keys(), strict=False) for batch in batches for key in batch)
+    return len(set(itertools.islice(in_order, samples)))
+
+
 def _has_at_most(run: Run, epoch: Epoch, samples: int) -> bool:
     """Skimmed steps' samples are not told apart, but they are counted."""
     total = sum(stream.status.samples for stream in run.replicas)
@@ -89,3 +107,12 @@ def _allowance(own: Epoch, theirs: Epoch) -> float:
     if source is not None and fresh_prefix(theirs.keys())[0] >= 0.9 * theirs.size:
         return dropped
     return dropped + 0.1 * (_coverage(theirs, None) or 0)
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    return named(
+        "missing-samples",
+        gap,
+        "covers other samples than the reference",
+        "read all of the reference's data, and divide it among the ranks once only",
+    )

@@ -8,9 +8,12 @@ Not reported: a barrier at least every few steps.
 from samerun.evidence.schedules import courses
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes
 
 ORDER = 70
+PART = "step"
+NEEDS = (_needs.A_LAZY_DEVICE,)
 _FEWEST_STEPS = 6
 
 

@@ -7,9 +7,12 @@ Not reported: a single process.
 
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, advice
 
 ORDER = 0
+PART = "step"
+NEEDS = (_needs.SEVERAL_RANKS,)
 EXPLAINS = "all"
 
 

@@ -17,7 +17,15 @@ from samerun.record.run import Runs
 from samerun.rules._kit import Outcomes, related
 
 ORDER = 59
-EXPLAINS = ("step-mismatch", "gradient-scale", "loss-weighting", "batch-coupling")
+PART = "step"
+EXPLAINS = (
+    "objective-mismatch",
+    "evaluation-mismatch",
+    "step-mismatch",
+    "gradient-scale",
+    "loss-weighting",
+    "batch-coupling",
+)
 
 
 def applies(runs: Runs) -> bool:

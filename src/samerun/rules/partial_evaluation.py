@@ -1,28 +1,63 @@
 """A reported metric covers one rank's shard, or counts padded samples twice.
 
 Why it matters: the number that picks checkpoints, and that is compared with the reference's, is not the same number.
-Usual cause: a sharded evaluation loader with no reduction after it, or `gather` where `gather_for_metrics` is needed.
+Usual cause: a sharded evaluation loader with no reduction after it, or `gather` where `gather_for_metrics` is needed;
+one number of several left out of the reduction; a mean of the ranks' results, for a metric that is no mean.
 Not reported: one rank, or every rank, evaluating the whole set; padding that is cut off before the metric; under
 `check`, results that the ranks hand over in a file each.
-Blind spot: any reduction between the evaluation and the next training step is taken to be the metric's, unless it
-carries the number of training samples.
+Blind spot: without the replay, as in `samerun report`, any reduction between the evaluation and the next training step
+is taken to be the metric's, so the evaluation stays unverified there.
 """
+
+import dataclasses
 
 from samerun.evidence.epochs import Share, contents, shares_by_loader
 from samerun.evidence.schedules import seen_to_end
 from samerun.findings import Finding
 from samerun.record import schema
+from samerun.record.replayed import Gap
 from samerun.record.run import Run, Runs
 from samerun.record.stream import Stream
-from samerun.rules._kit import Outcomes, Unchecked, advice, related
+from samerun.rules import _needs
+from samerun.rules._kit import Outcomes, Unchecked, advice, named, related
 
 ORDER = 50
+EXPLAINS = ("evaluation-mismatch",)
+TOPICS = ("shard",)
+PART = "evaluation"
+NEEDS = (
+    _needs.SEVERAL_RANKS,
+    _needs.EVALUATION,
+)
 
 
 def check(runs: Runs) -> Outcomes:
-    run = runs.candidate
-    if run.width < 2:
+    """The records can show that results are never combined. Only the reported numbers show that they are."""
+    if runs.candidate.width < 2 or (runs.replay and runs.replay.reports_agree):
         return
+    gap = next(iter(runs.replay.about("shard", "reported")), None) if runs.replay else None
+    for outcome in _in_the_records(runs):
+        if isinstance(outcome, Unchecked):
+            yield dataclasses.replace(outcome, replay_settles=True)
+        else:
+            measured = {"reported": f"{gap.what} {gap.own} here, and {gap.theirs} on the reference"} if gap else {}
+            yield dataclasses.replace(outcome, evidence={**measured, **outcome.evidence})
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    fix = advice(
+        runs.candidate,
+        "`dist.all_reduce` the sums and counts behind every reported number, without padded samples, and only then "
+        "divide; or let one rank evaluate the whole set",
+        accelerate="collect predictions and labels with `accelerator.gather_for_metrics`, and work it out from those",
+        lightning="log a torchmetrics object that syncs its state: `sync_dist=True` only averages the ranks' results",
+    )
+    gap = dataclasses.replace(gap, at=gap.also or gap.at, also=gap.at)
+    return named("partial-evaluation", gap, "each rank evaluates its own shard", fix, also="reported here")
+
+
+def _in_the_records(runs: Runs) -> Outcomes:
+    run = runs.candidate
     begun = shares_by_loader(run.first, False)
     loaders = [[share for share in shares if _is_whole(share)] for shares in begun]
     if any(not whole and _outgrew_the_record(shares[0]) for whole, shares in zip(loaders, begun, strict=True)):

@@ -13,11 +13,16 @@ from samerun.evidence.epochs import Epoch, Share, contents, paired_loaders, smal
 from samerun.evidence.schedules import seen_to_end
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, Unchecked, count, related, side
 
 ORDER = 23
+PART = "data"
+NEEDS = (_needs.TWO_PASSES,)
 _SHOWN_EPOCHS = 6
 _FEWEST_IN_A_LATE_ORDER = 8
+PART = "data"
+NEEDS = (_needs.TWO_PASSES,)
 
 
 def check(runs: Runs) -> Outcomes:

@@ -11,10 +11,20 @@ from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Runs
 from samerun.record.stream import Stream
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, listed, related
 
 ORDER = 35
-EXPLAINS = ("step-mismatch", "batch-coupling", "loss-weighting")
+PART = "step"
+NEEDS = (_needs.SEVERAL_RANKS,)
+EXPLAINS = (
+    "state-mismatch",
+    "optimizer-mismatch",
+    "evaluation-mismatch",
+    "step-mismatch",
+    "batch-coupling",
+    "loss-weighting",
+)
 
 
 def check(runs: Runs) -> Outcomes:

@@ -22,6 +22,7 @@ from samerun.record.stream import Stream
 from samerun.rules._kit import Outcomes, Unchecked, related
 
 ORDER = 80
+PART = "state"
 
 
 def applies(runs: Runs) -> bool:

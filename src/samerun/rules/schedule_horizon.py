@@ -14,6 +14,7 @@ from samerun.record.run import Runs
 from samerun.rules._kit import NEEDS_REFERENCE, NEEDS_WHOLE_RUN, Outcomes, advice, side
 
 ORDER = 32
+PART = "schedule"
 EXPLAINS = ("step-mismatch", "learning-rate-changed")
 _PARTS = 8
 

@@ -10,10 +10,13 @@ process and its length is set to match.
 from samerun.evidence.replicas import first_disagreement
 from samerun.evidence.schedules import Course, Pair, courses, pairs
 from samerun.findings import Finding
+from samerun.record.replayed import Gap
 from samerun.record.run import Run, Runs
-from samerun.rules._kit import NEEDS_REFERENCE, NEEDS_WHOLE_RUN, Outcomes, advice, side
+from samerun.rules._kit import NEEDS_REFERENCE, NEEDS_WHOLE_RUN, Outcomes, advice, named, side
 
 ORDER = 31
+TOPICS = ("pace",)
+PART = "schedule"
 EXPLAINS = ("schedule-horizon", "warmup-share", "learning-rate-changed")
 
 
@@ -86,4 +89,17 @@ def _between_sides(pair: Pair) -> Finding:
             "curves": [pair.picture()],
         },
         fix=fix,
+    )
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    return named(
+        "schedule-pace",
+        gap,
+        "advances at another pace",
+        advice(
+            runs.candidate,
+            "step the scheduler once for each value of its metric, on every rank",
+            accelerate="a prepared scheduler steps once for each process: leave this one out of `accelerator.prepare`",
+        ),
     )

@@ -14,9 +14,12 @@ from samerun.evidence.epochs import Epoch, contents, paired_loaders
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, advice, related
 
 ORDER = 41
+PART = "noise"
+NEEDS = (_needs.AUGMENTATION,)
 
 
 class _Use(NamedTuple):

@@ -13,9 +13,15 @@ from samerun.evidence.overlap import find_overlap
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Run, Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, advice, count, related
 
 ORDER = 40
+PART = "noise"
+NEEDS = (
+    _needs.SEVERAL_RANKS,
+    _needs.NOISE,
+)
 
 
 def check(runs: Runs) -> Outcomes:

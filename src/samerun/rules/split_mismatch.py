@@ -14,10 +14,20 @@ from samerun.findings import Finding, Location
 from samerun.record import schema
 from samerun.record.run import Run, Runs
 from samerun.record.stream import Stream
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, advice, related
 
 ORDER = 20
-EXPLAINS = ("duplicate-samples", "missing-samples")
+PART = "data"
+NEEDS = (_needs.SEVERAL_RANKS,)
+EXPLAINS = (
+    "length-mismatch",
+    "sampling-mismatch",
+    "input-mismatch",
+    "evaluation-mismatch",
+    "duplicate-samples",
+    "missing-samples",
+)
 _FEWEST_LEAKED = 8
 
 

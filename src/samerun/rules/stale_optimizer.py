@@ -6,11 +6,22 @@ Not reported: parameters that are frozen, or left out of the optimizer, on purpo
 """
 
 from samerun.findings import Finding
+from samerun.record.replayed import Gap
 from samerun.record.run import Runs
-from samerun.rules._kit import Outcomes, count, listed
+from samerun.rules._kit import Outcomes, count, listed, named
 
 ORDER = 7
-EXPLAINS = ("step-mismatch", "lost-updates", "gradient-scale", "unsynced-gradients")
+TOPICS = ("stale",)
+PART = "optimizer"
+EXPLAINS = (
+    "optimizer-mismatch",
+    "mode-mismatch",
+    "evaluation-mismatch",
+    "step-mismatch",
+    "lost-updates",
+    "gradient-scale",
+    "unsynced-gradients",
+)
 
 
 def check(runs: Runs) -> Outcomes:
@@ -29,3 +40,12 @@ def check(runs: Runs) -> Outcomes:
                 evidence=evidence,
                 fix="build the optimizer last: after the model is moved, sharded or given new layers",
             )
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    return named(
+        "stale-optimizer",
+        gap,
+        "holds the tensors that were replaced",
+        "do not move or replace parameters once the optimizer is built; evaluate or save a copy of the model instead",
+    )

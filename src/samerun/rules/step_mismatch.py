@@ -8,9 +8,13 @@ Not reported: anything on inputs that were not verified to be equal; a reference
 from samerun.evidence.gradients import is_compensated, layers, loss_location, measured
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import NEEDS_REPLAY, Outcomes, listed, related
 
 ORDER = 99
+PART = "step"
+NEEDS = (_needs.STEPS_AGREE,)
+IN_EVERY_ROUND = True
 
 
 def check(runs: Runs) -> Outcomes:
@@ -18,29 +22,20 @@ def check(runs: Runs) -> Outcomes:
     if replay is None or replay.status == "unproven":
         yield NEEDS_REPLAY
         return
-    step, parting, stream = replay.first_difference, replay.parting, runs.candidate.first
+    step, parting, stream = replay.unexplained, replay.parting, runs.candidate.first
     # Where samples were repeated to fill a larger batch, a loss over the whole batch differs by right.
     if step is None or is_compensated(replay) or replay.repetition != 1:
         return
-    tensors = step.gradients if step.gradients_differ else step.updates
+    tensors = step.gradients
     names = [tensor.name for tensor in tensors if tensor.differs]
-    optimizer = next((o for o in stream.optimizers.values() if set(names) & set(o.holds)), None)
     weight = stream.weights.get(names[-1]) if names else None
     location, also = stream.location(weight.site) if weight else None, None
     if parting is not None and (parting.module or parting.direction == "forward"):
         where = f"in the {parting.direction} pass of `{parting.module or 'the model'}` ({parting.kind})"
         location, also = parting.built_at or parting.called_at, parting.called_at
-    elif parting is not None:
-        where, location = "in the loss", loss_location(runs)
-    elif step.gradients_differ:
-        where = f"in the gradient of {listed(names)}"
-    elif optimizer is not None:
-        where, location = (
-            f"in the update that {optimizer.name} makes from equal gradients",
-            stream.location(optimizer.site),
-        )
     else:
-        where = f"in {listed(names)}, which no optimizer holds"
+        where = "in the loss" if parting else f"in the gradient of {listed(names)}"
+        location = loss_location(runs) if parting else location
     yield Finding(
         "step-mismatch",
         f"the sides first part {where}",

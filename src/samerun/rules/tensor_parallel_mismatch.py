@@ -18,7 +18,12 @@ from samerun.record.stream import Stream
 from samerun.rules._kit import Outcomes, listed, related
 
 ORDER = 9
+PART = "step"
 EXPLAINS = (
+    "objective-mismatch",
+    "input-mismatch",
+    "sampling-mismatch",
+    "evaluation-mismatch",
     "missing-samples",
     "global-batch-changed",
     "gradient-scale",

@@ -11,10 +11,21 @@ from samerun.evidence.epochs import shares_by_loader
 from samerun.findings import Finding, Location
 from samerun.record.run import Run, Runs
 from samerun.record.stream import Stream
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, Unchecked, advice, related
 
 ORDER = 5
-EXPLAINS = ("missing-samples", "replica-drift", "unsynced-gradients", "schedule-pace", "partial-evaluation")
+PART = "length"
+NEEDS = (_needs.SEVERAL_RANKS,)
+EXPLAINS = (
+    "length-mismatch",
+    "evaluation-mismatch",
+    "missing-samples",
+    "replica-drift",
+    "unsynced-gradients",
+    "schedule-pace",
+    "partial-evaluation",
+)
 
 
 def check(runs: Runs) -> Outcomes:

@@ -12,9 +12,12 @@ from samerun.evidence.replicas import disagreements, lone_disagreement, shard_di
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Run, Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, Unchecked, advice, listed, related
 
 ORDER = 12
+PART = "step"
+NEEDS = (_needs.SEVERAL_RANKS,)
 EXPLAINS = ("replica-drift", "clip-before-sync", "gradient-scale", "loss-weighting", "batch-coupling", "step-mismatch")
 
 

@@ -8,9 +8,13 @@ Not reported: different seeds followed by a broadcast, as DDP makes; shards of o
 from samerun.evidence.replicas import unequal_at_start
 from samerun.findings import Finding
 from samerun.record.run import Runs
+from samerun.rules import _needs
 from samerun.rules._kit import Outcomes, listed, related
 
 ORDER = 10
+EXPLAINS = ("state-mismatch",)
+PART = "parameters"
+NEEDS = (_needs.SEVERAL_RANKS,)
 
 
 def check(runs: Runs) -> Outcomes:

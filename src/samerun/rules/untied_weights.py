@@ -1,16 +1,20 @@
 """Weights that are tied on the reference are separate on the candidate.
 
 Why it matters: each copy then gets only its own part of the gradient, and it is another model that trains.
-Usual cause: moving to XLA, or building on the meta device, makes a new parameter for each name.
+Usual cause: moving to XLA, or building on the meta device, makes a new parameter for each name; so does a
+later `load_state_dict(assign=True)`. A tie by shared storage is lost in the same ways.
 Not reported: weights that are separate on both sides.
 """
 
 from samerun.findings import Finding
+from samerun.record.replayed import Gap
 from samerun.record.run import Runs
-from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, related
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, named, related, weight_at
 
 ORDER = 8
-EXPLAINS = ("init-mismatch", "step-mismatch", "gradient-scale")
+TOPICS = ("ties",)
+PART = "parameters"
+EXPLAINS = ("optimizer-mismatch", "evaluation-mismatch", "init-mismatch", "step-mismatch", "gradient-scale")
 
 
 def check(runs: Runs) -> Outcomes:
@@ -33,3 +37,8 @@ def check(runs: Runs) -> Outcomes:
                 f"`model.{own.name} = model.{theirs.tied_to}`",
             )
             return
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    fix = "tie them as the reference does, and again after anything that replaces parameters or their storage"
+    return named("untied-weights", gap, "this tie is not the reference's", fix, weight_at(runs, gap))

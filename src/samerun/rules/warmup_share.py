@@ -12,6 +12,7 @@ from samerun.record.run import Runs
 from samerun.rules._kit import NEEDS_REFERENCE, NEEDS_WHOLE_RUN, Outcomes, advice
 
 ORDER = 33
+PART = "schedule"
 EXPLAINS = ("learning-rate-changed",)
 
 

@@ -14,10 +14,28 @@ def install(options: Mapping[str, Any]) -> None:
 
     def attach(torch: ModuleType) -> None:
         with together():
-            from samerun.replay.inside import dealing, float32, inputs, noise, rows, stage, steps, tracing, weights
+            from samerun.replay.inside import (
+                calls,
+                dealing,
+                evaluations,
+                float32,
+                inputs,
+                modes,
+                noise,
+                printing,
+                rows,
+                seeding,
+                settings,
+                stage,
+                steps,
+                tracing,
+                weights,
+            )
 
-            stage.load(Path(options["file"]))
-            for part in (float32, dealing, weights, rows, noise, inputs, tracing, steps):
+            stage.install(Path(options["file"]))
+            # In this order, each listener sees what the earlier ones have made alike.
+            parts = float32, seeding, dealing, modes, weights, rows, noise, inputs, evaluations, printing, tracing
+            for part in (*parts, calls, settings, steps):
                 part.install()
 
     when_imported("torch", attach)

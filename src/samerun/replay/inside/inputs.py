@@ -1,4 +1,4 @@
-"""Keeps what goes into the model, so that samerun can verify that both sides saw the same rows."""
+"""Keeps what goes into the model in the traced step, so that samerun can verify that both sides saw the same rows."""
 
 import collections
 import itertools
@@ -14,10 +14,9 @@ from torch import Tensor
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.loop import steps
-from samerun.loop.signals import position
 from samerun.loop.tensors import is_distributed, is_readable, tensors_in
 from samerun.replay.exchange import Input
-from samerun.replay.inside import stage, store
+from samerun.replay.inside import hand, stage, store
 
 _numbers = itertools.count()
 # The storages of modules' outputs. A model that is fed by another is not fed with data.
@@ -31,7 +30,7 @@ def _storage(tensor: Tensor) -> Any:
 
 def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack, place: int | None = None) -> None:
     """With `place`, the tensor is that one sample of the batch."""
-    ids = stage.current_batch()[1]
+    ids = hand.training_batch()[1]
     if place is not None:
         ids, tensor = [ids[place]], tensor[None]
     if not ids or tensor.requires_grad or not tensor.dim() or not tensor.numel():
@@ -43,12 +42,14 @@ def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack, place: int | N
         return
     file = Path(stage.told.output, f"input-{os.getpid()}-{next(_numbers)}.npy")
     np.save(file, store.as_array(tensor))
-    stage.report.inputs.append(Input(position().steps, key, str(file), ids, optional, stack[0] if stack else None))
+    stage.report.inputs.append(Input(stage.turn(), key, str(file), ids, optional, stack[0] if stack else None))
 
 
 def _forward(forward: steps.Forward) -> None:
+    if not stage.is_traced():
+        return
     name = next((name for name, module in forward.model.modules() if module is forward.module), "")
-    listed = _listed_by_sample(forward.inputs, len(stage.current_batch()[1]))
+    listed = _listed_by_sample(forward.inputs, len(hand.training_batch()[1]))
     for path, tensor in forward.inputs:
         pattern, place = listed.get(path, (path, None))
         key = f"{forward.model.key}/{name}({pattern}) {forward.with_gradients}"
@@ -71,15 +72,16 @@ def _listed_by_sample(inputs: list[tuple[str, Tensor]], samples: int) -> dict[st
 
 
 def _forward_ended(forward: steps.Forward, output: Any) -> None:
-    _outputs.extend(weakref.ref(storage) for _, t in tensors_in(output) if (storage := _storage(t)) is not None)
+    if stage.is_traced():
+        _outputs.extend(weakref.ref(storage) for _, t in tensors_in(output) if (storage := _storage(t)) is not None)
 
 
 def note_operands(name: str, operands: tuple[Any, ...]) -> None:
     """With no loader, targets reach the loss by a path of their own, so they are verified where they arrive."""
     given = [(place, value) for place, value in enumerate(operands) if isinstance(value, Tensor)]
-    if any(value.grad_fn is not None for _, value in given) and (stack := user_stack()):
+    if stage.is_traced() and any(value.grad_fn is not None for _, value in given) and (stack := user_stack()):
         for place, value in given:
-            if value.numel() >= len(stage.current_batch()[1]):
+            if value.numel() >= len(hand.training_batch()[1]):
                 _keep(f"{Path(stack[0].file).name}:{stack[0].line} {name}({place})", value, False, stack)
 
 

@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import functools
 import sys
+import zlib
 from collections.abc import Callable, Hashable, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,20 @@ from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import steps
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import children, raw_bytes
-from samerun.replay.inside import inputs, stage, store
+from samerun.replay.exchange import Sample
+from samerun.replay.inside import hand, inputs, shelf, stage, store
+from samerun.replay.inside.summaries import of_array
+from samerun.skim.session import is_near
 
 _FROM_A_TENSOR = frozenset({"__getitem__", "index_select", "narrow", "split"})
 _FROM_ROWS = frozenset({"stack", "tensor", "as_tensor", "from_numpy"})
+_MOST_ROWS = 200_000
+_MOST_BYTES = 1 << 28
 
+# A batch's rows by its list of ids, which is kept alive beside them. Each selection adds a part to them.
+_described: dict[tuple[int, int, int], tuple[list[int], Sample]] = {}
+_batches: dict[int, list[int]] = {}
+_sites: dict[str, list[Hashable]] = {}
 _selected: collections.Counter[Hashable] = collections.Counter()
 _in_window: collections.Counter[tuple[int, Stack]] = collections.Counter()
 # What was computed after the forward pass began. It may come from the model, and so is never replaced.
@@ -29,20 +40,23 @@ _computed = WeakIdKeyDictionary()
 _forward_window = -1
 
 
-def deal(tensor: Tensor, ids: list[int], name: Hashable) -> Tensor:
-    """The lead's rows for these ids, or the tensor itself where they are missing or of another shape."""
-    rows = tensor.detach().movedim(stage.told.axis, 0).cpu()
-    dealt = torch.empty_like(rows, memory_format=torch.contiguous_format)
-    for sample, own, row in zip(ids, rows, dealt, strict=True):
-        path = store.path_of("row", name, sample)
-        if stage.told.lead and not path.exists():
-            store.publish(path, raw_bytes(own))
-        if not path.exists() or path.stat().st_size != row.numel() * row.element_size():
-            return tensor
-        raw_bytes(row)[:] = path.read_bytes()
+def deal(tensor: Tensor, ids: list[int], loader: int, name: str) -> Tensor:
+    """The lead's rows for these ids, once its own are described. It stays where they are missing or of another shape."""
+    rows = tensor.detach().movedim(stage.told.axis, 0).cpu().contiguous()
+    for place, (sample, row) in enumerate(zip(ids, store.as_array(rows), strict=True)):
+        if (loader, id(ids), place) not in _described:
+            _described[loader, id(ids), place] = ids, Sample(loader, sample, [])
+            stage.report.samples.append(_described[loader, id(ids), place][1])
+        _described[loader, id(ids), place][1].summary.append(of_array(row))
+    own = bytes(raw_bytes(rows))
+    width = len(own) // len(ids)
+    offers = ((sample, functools.partial(bytes, own[n * width : (n + 1) * width])) for n, sample in enumerate(ids))
+    theirs = [shelf.for_sample(f"row {loader} {name}", *offer) for offer in offers]
     # A copy would no longer be a view, and what has as many rows as a batch may be a slice of a gradient buffer.
-    if torch.equal(dealt, rows):
+    if any(row is None or len(row) != width for row in theirs) or (given := b"".join(theirs)) == own:  # type: ignore[arg-type]
         return tensor
+    dealt = torch.empty_like(rows)
+    raw_bytes(dealt)[:] = given
     return torch.empty_like(tensor).copy_(dealt.movedim(0, stage.told.axis))
 
 
@@ -51,10 +65,10 @@ def _has_rows(value: Any, count: int) -> bool:
     return type(value) is Tensor and value.dim() > axis and value.shape[axis] == count and not value.requires_grad
 
 
-def deal_nested(data: Any, ids: list[int], name: str) -> Any:
+def deal_nested(data: Any, ids: list[int], loader: int, name: str) -> Any:
     if isinstance(data, Tensor):
-        return deal(data, ids, name) if _has_rows(data, len(ids)) else data
-    dealt = {key: deal_nested(child, ids, f"{name}.{key}") for key, child in children(data)}
+        return deal(data, ids, loader, name) if _has_rows(data, len(ids)) else data
+    dealt = {key: deal_nested(child, ids, loader, f"{name}.{key}") for key, child in children(data)}
     if isinstance(data, MutableMapping):
         data = copy.copy(data)
         data.update(dealt)
@@ -70,13 +84,31 @@ def _holds_indices(tensor: Any) -> bool:
 
 
 def _deal_next(result: Any, source: Any, site: Hashable) -> Any:
-    batches = stage.deals()[0].batches if stage.deals() else []
-    ids = batches[_selected[site]] if _selected[site] < len(batches) else []
+    number = _selected[site]
+    ids = _batches.get(number) or hand.loose_ids(number)
     if not ids or not _has_rows(result, len(ids)) or _holds_indices(source if isinstance(source, Tensor) else result):
         return result
     _selected[site] += 1
-    dealt = deal(result, ids, site) if stage.told.lead or not _has_rows(source, len(ids)) else result
-    return result if _has_rows(source, len(ids)) else dealt
+    if not is_near() or _has_rows(source, len(ids)):
+        return result
+    # By its kind and order, and not its line, which another commit may have moved.
+    kind = f"{result.dtype} {result.dim()}"
+    alike = _sites.setdefault(kind, [])
+    if site not in alike:
+        alike.append(site)
+    name = f"{kind} {alike.index(site)}"
+    if name not in stage.report.sources:
+        stage.report.sources[name] = _rows_in(source, result)
+    return deal(result, _batches.setdefault(number, ids), 0, name)
+
+
+def _rows_in(source: Any, selected: Tensor) -> list[int]:
+    """Empty unless the selection is of whole rows."""
+    if type(source) is not Tensor or stage.told.axis or source.shape[1:] != selected.shape[1:]:
+        return []
+    data = raw_bytes(source) if 0 < len(source) <= _MOST_ROWS and source.nbytes <= _MOST_BYTES else b""
+    width = len(data) // len(source) if data else 0
+    return sorted({zlib.crc32(data[start : start + width]) for start in range(0, len(data), width or 1)})
 
 
 def _select(name: str, source: Any, result: Any) -> Any:
@@ -94,7 +126,7 @@ def _select(name: str, source: Any, result: Any) -> Any:
 
 
 def _is_selecting() -> bool:
-    if not stage.told.deal_rows or not torch.is_grad_enabled() or thread.drawing:
+    if not stage.told.substitute or not torch.is_grad_enabled() or thread.drawing:
         return False
     frame: Any = sys._getframe(2)
     while frame.f_globals.get("__name__", "").startswith(("samerun.", "torch._tensor", "torch.overrides")):
@@ -136,7 +168,7 @@ def _forward(forward: steps.Forward) -> None:
 
 
 def install() -> None:
-    if stage.has_no_loader():
+    if hand.has_no_loader() and (stage.told.substitute or stage.told.traced_turn is not None):
         steps.forward_begins.connect(_forward)
         intercept("torch:from_numpy", Layer.REPLAY, _from_numpy)
         torch._C._push_on_torch_function_stack(_Selections())

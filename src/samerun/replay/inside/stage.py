@@ -1,62 +1,67 @@
-"""This process's instructions, its report, and the samples that it is working on."""
+"""This process's instructions, where it is in them, and its report."""
 
-import collections
-import dataclasses
+import atexit
+import bisect
 import json
 import os
+import sys
 import threading
-from collections.abc import Hashable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from samerun.loop.batches import feed
-from samerun.loop.signals import position
+from samerun.inject.frames import Stack, user_stack
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop.signals import Signal, position, thread
 from samerun.record.schema import Status
 from samerun.record.writer import Writer
-from samerun.replay.exchange import Deal, Instructions, NoisePlace, Report
+from samerun.replay import exchange
+from samerun.replay.exchange import Deal, Frame, Instructions, Report
+from samerun.skim.session import asleep
 
 told: Instructions
 report = Report()
-# Set while the replay collates a batch, which is before the script has it.
-collating: list[int] | None = None
-# Set while a collate function is in a loop over its samples: the one in hand, and how often each line has drawn for it.
-in_hand: tuple[int, collections.Counter[str]] | None = None
+# The script has run to its end, and the report is about to be written.
+finishing: Signal[[]] = Signal()
 _status: Writer | None = None
-
-
-def load(file: Path) -> None:
-    global told
-    told = Instructions(**json.loads(file.read_text()))
-    told.deals = [[Deal(**deal) for deal in rank] for rank in told.deals]  # type: ignore[arg-type]
-    told.noise = [NoisePlace(**place) for place in told.noise]  # type: ignore[arg-type]
+_rank = 0
+# A loader's worker is forked from a process that trains, and must not report for it.
+_trainer: int | None = None
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    """Also once the script has destroyed its process group."""
+    global _rank
+    if dist.is_available() and dist.is_initialized():
+        _rank = dist.get_rank()
+    return _rank
 
 
 def deals() -> list[Deal]:
     return told.deals[rank()] if rank() < len(told.deals) else []
 
 
-def has_no_loader() -> bool:
-    return any(not deal.passes for deal in told.deals[0])
+def turn() -> int:
+    steps = position().steps
+    return steps - bisect.bisect_left(told.unpaired, steps)
 
 
-def current_batch() -> tuple[Hashable, list[int]]:
-    """Something that stands for the batch in hand, and its samples' ids, of which there are none outside training."""
-    if collating is not None:
-        return ("collating", collating[0]), collating
-    if has_no_loader():
-        number, batches = feed().loose_batches, deals()[0].batches if deals() else []
-        return position().backwards, batches[number] if number < len(batches) else []
-    batch = feed().current()
-    if batch is None:
-        return None, []
-    ids = batch.notes.get("ids", [])
-    return (batch, batch.part), ids if batch.part is None else ids[batch.part.start : batch.part.stop]
+def in_range() -> bool:
+    now = turn()
+    return any(start <= now < stop for start, stop in told.ranges) and not asleep()
+
+
+def is_compared() -> bool:
+    return in_range() and position().steps not in told.unpaired
+
+
+def is_traced() -> bool:
+    return turn() == told.traced_turn and is_compared()
+
+
+def here(stack: Stack | None = None) -> Frame | None:
+    return next(iter(user_stack() if stack is None else stack), None)
 
 
 def note(items: list[str], text: str) -> None:
@@ -66,20 +71,74 @@ def note(items: list[str], text: str) -> None:
 
 def show_progress(ended: str = "", calls: int = 0) -> None:
     """`calls` counts the work within a slow step, which would otherwise look like a hang."""
-    global _status
-    _status = _status or Writer(Path(told.output), "status")
+    global _status, _trainer
+    if _trainer != os.getpid():
+        _status, _trainer = Writer(Path(told.output), "status"), os.getpid()
+    assert _status is not None
     _status.set_status(Status(position().steps, position().backwards, batches=calls, inside="the replay", ended=ended))
 
 
-def finish() -> NoReturn:
+def _write(ending: Any) -> None:
+    report.rank, report.ending, report.turns = rank(), ending, turn()
+    Path(told.output, f"report-{os.getpid()}.json").write_text(json.dumps(report, default=vars))
+    show_progress(ending)
+
+
+def stop() -> NoReturn:
     """Report, and stand still: exiting would break the collectives of ranks that are a little behind."""
-    report.rank = rank()
-    Path(told.output, f"report-{os.getpid()}.json").write_text(json.dumps(dataclasses.asdict(report)))
-    show_progress("stopped")
+    _write("stopped")
+    if (probe := sys.modules.get("samerun.probe.ending")) and _is_skimmed():
+        probe.stop()
     while True:
         threading.Event().wait()
 
 
+def _is_skimmed() -> bool:
+    return sys.modules["samerun.probe.recorder"].options.checking  # type: ignore[no-any-return]
+
+
 def give_up(reason: str) -> NoReturn:
     report.obstacles.append(reason)
-    finish()
+    stop()
+
+
+def _end(crashed: bool) -> None:
+    global _trainer
+    if _trainer == os.getpid() and report.steps:
+        if not crashed:
+            finishing()
+        _write("crashed" if crashed else "finished")
+        _trainer = None
+
+
+def _ending(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """For a child process's main function: such a process runs no exit handlers."""
+    try:
+        result = call(*args, **kwargs)
+    except BaseException as error:
+        _end(crashed=not isinstance(error, SystemExit) or error.code not in (None, 0))
+        raise
+    _end(crashed=False)
+    return result
+
+
+def _before_destroying(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    rank()
+    return call(*args, **kwargs)
+
+
+def _at_exit() -> None:
+    thread.fetch = None
+    _end(crashed=hasattr(sys, "last_value"))
+
+
+def install(file: Path) -> None:
+    global told
+    told = Instructions(**json.loads(file.read_text()))
+    told.deals = [[Deal(**deal) for deal in rank] for rank in told.deals]  # type: ignore[arg-type]
+    told.amended = [(exchange.Call(**call), scalars) for call, scalars in told.amended]  # type: ignore[arg-type]
+    atexit.register(_at_exit)
+    intercept("multiprocessing.process:BaseProcess.run", Layer.REPLAY, _ending)
+    # Ray kills its workers once this has run in them.
+    intercept("ray.train.torch.config:_shutdown_torch", Layer.REPLAY, _ending)
+    intercept("torch.distributed.distributed_c10d:destroy_process_group", Layer.REPLAY, _before_destroying)

@@ -1,154 +1,187 @@
 """Compares each step's gradients and update with the lead's, and keeps the run on the lead's path.
 
 After the comparison a run gets the lead's gradients, so its update differs only if its optimizer does: Adam would
-otherwise turn rounding into full-size steps where the true gradient is zero. It then gets the lead's weights, so that
-no error is carried into the next step.
+otherwise turn rounding into full-size steps where the true gradient is zero.
 """
 
-import json
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from samerun.loop import clipping, steps
-from samerun.loop.signals import position
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop import batches, models, steps
+from samerun.loop.batches import Batch, feed
+from samerun.loop.signals import thread
+from samerun.loop.tensors import is_distributed, tensors_in
 from samerun.replay.exchange import StepReport
-from samerun.replay.inside import stage, store, weights
+from samerun.replay.inside import facts, hand, settings, shelf, stage, store, weights
+from samerun.replay.inside.store import Saved
 
 _SKETCH = 64
+_TURNS_WITH_A_LOSS = 16
+_MOST_TURNS_BEYOND = 8
 
-_unclipped: list[float] = []
-_own_settings: list[dict[str, Any]] = []
-# Tensors that the lead's optimizer steps and this rank's does not, with that step. Another rank may own them and send
-# them over after the step, so they are compared at the next forward pass.
-_awaited: dict[str, int] = {}
-_arrived: set[str] = set()
+_ids: list[int | None] = []
+_sizes: list[int] = []
+_losses: list[Tensor] = []
+_withheld: list[tuple[Tensor, Tensor | None]] = []
+_current: StepReport | None = None
+# The turns that this run has taken since the lead ended.
+_beyond = 0
 
 
-def _note_clip(norm: Any, limit: float, by_norm: bool) -> None:
-    if by_norm and limit and not _unclipped:
-        _unclipped.append(float(store.whole(norm)) / limit)
+def _trained(batch: Batch) -> None:
+    if not stage.is_compared():
+        return
+    if batch.source is None:
+        ids = hand.loose_ids(feed().loose_batches - 1) if hand.has_no_loader() else None
+    else:
+        ids = batch.notes.get("ids") if "loader" in batch.notes else []
+    if ids is not None:
+        _ids.extend(ids or [None])
+        _sizes.append(len(ids))
+
+
+def _backward(call: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (steps.in_backward() or thread.module_depth):
+        if stage.turn() < _TURNS_WITH_A_LOSS or stage.is_traced():
+            _losses.extend(loss.detach() for _, loss in tensors_in(tensors) if loss.numel() == 1)
+        if stage.told.loss_factor != 1 and isinstance(tensors, Tensor):
+            tensors = tensors * stage.told.loss_factor
+    return call(tensors, *args, **kwargs)
 
 
 def _gradients_ready(optimizer: Optimizer) -> None:
-    told, step = stage.told, position().steps
-    rate = max(steps.rates_of(optimizer))
-    report = StepReport(type(optimizer).__name__, rate, _unclipped.pop() if _unclipped else None)
-    stage.report.steps.append(report)
-    own, named = set(map(id, steps.parameters_of(optimizer))), weights.parameters()
-    unknown = own - set(map(id, named.values()))
-    if any(id(tensor) in unknown and tensor.grad is not None for tensor in steps.parameters_of(optimizer)):
+    global _current, _beyond
+    told, turn = stage.told, stage.turn()
+    theirs = None if told.lead or not stage.is_compared() else store.saved(f"gradients {turn}")
+    if not stage.is_compared() or (theirs is None and not told.lead):
+        _beyond += stage.is_compared()
+        _withhold(optimizer)
+        return
+    weights.begin_turn()
+    named, own = weights.parameters(), set(map(id, steps.parameters_of(optimizer)))
+    names = {id(tensor): name for name, tensor in named.items()}
+    # Later on, such a tensor is one that the model has let go of, with its last gradient.
+    if not turn and any(id(t) not in names and t.grad is not None for t in steps.parameters_of(optimizer)):
         stage.give_up(
             "the optimizer steps tensors that the reference's weights could not be put into; turn DeepSpeed's ZeRO off "
             "for the check, or call a model with lazy layers once before it trains"
         )
+    report = _current = StepReport(turn, type(optimizer).__name__, _ids.copy(), _sizes.copy())
+    stage.report.steps.append(report)
+    if _losses and not any(map(is_distributed, _losses)):
+        report.loss = sum(float(store.whole(loss).real) for loss in _losses)
     # A fused optimizer is handed gradients that GradScaler has not unscaled.
     scale = float(getattr(optimizer, "grad_scale", None) or 1)
-    for name, tensor in named.items():
-        if not told.lead:
-            _compare_gradient(report, name, tensor, id(tensor) in own, scale)
-        elif id(tensor) in own and tensor.grad is not None:
-            store.save(tensor.grad / scale if scale != 1 else tensor.grad, "gradients", name, step)
-    _follow_schedule(optimizer)
+    if theirs is None:
+        _save_gradients(report, {name: t for name, t in named.items() if id(t) in own and t.grad is not None}, scale)
+    else:
+        _compare_gradients(report, named, own, theirs, scale)
+    _note_tensors(optimizer, names, own)
+    settings.before_update(optimizer, report, names)
+    report.facts = facts.close()
+    if turn in told.still:
+        _withhold(optimizer)
 
 
-def _compare_gradient(report: StepReport, name: str, tensor: Tensor, is_held: bool, scale: float) -> None:
-    theirs = store.load("gradients", name, position().steps)
-    if theirs is None and (tensor.grad is None or not is_held):
-        return
-    if not is_held and len(stage.told.deals) > 1 and (name in _arrived or position().steps + 1 < stage.told.steps):
-        _awaited[name] = position().steps
-        return
-    own = None if tensor.grad is None else store.whole(tensor.grad)
-    if own is not None and scale != 1:
-        own = own / scale
-    # No gradient is a gradient of zero, until the optimizer treats the two differently.
-    own, given = (torch.zeros(tensor.shape, device="cpu") if values is None else values for values in (own, theirs))
-    report.gradients.append(store.difference(name, own, given))
-    if stage.told.traced_step == position().steps:
-        stage.report.sketch += own.reshape(-1)[:: own.numel() // _SKETCH | 1].real.tolist()
-    if theirs is not None and tensor.grad is not None and not tensor.grad.is_sparse:
-        store.assign(tensor.grad, theirs.mul_(scale))
+def _withhold(optimizer: Optimizer) -> None:
+    """An optimizer leaves a tensor that has no gradient alone, and its state too."""
+    for tensor in steps.parameters_of(optimizer):
+        _withheld.append((tensor, tensor.grad))
+        tensor.grad = None
 
 
-def _follow_schedule(optimizer: Optimizer) -> None:
-    """Sides that step their schedulers at other intervals differ a little at each step; the rules judge that."""
-    path, groups = store.path_of("schedule", position().steps), optimizer.param_groups
-    if stage.told.lead:
-        store.publish(path, json.dumps([_scheduled(group) for group in groups]).encode())
-        return
-    theirs = json.loads(path.read_text())
-    for group, given in zip(groups, theirs, strict=True) if len(theirs) == len(groups) else ():
-        _own_settings.append({key: group[key] for key in given if key in group})
-        group.update({key: _like(group[key], given[key]) for key in _own_settings[-1]})
+def _save_gradients(report: StepReport, trained: dict[str, Tensor], scale: float) -> None:
+    saved, norms = {}, []
+    for name, values in store.read({name: tensor.grad for name, tensor in trained.items()}):  # type: ignore[misc]
+        values = values / scale if scale != 1 else values
+        saved[name] = store.save("gradients", f"gradients {report.turn}", name, values)
+        norms.append(store.norm(values))
+    shelf.put_value(f"gradients {report.turn}", saved)
+    report.norm = math.hypot(*norms)
 
 
-def _scheduled(group: dict[str, Any]) -> dict[str, Any]:
-    # OneCycleLR and CyclicLR move the momentum too, and leave `max_momentum` behind as a sign of it.
-    keys = ("lr", "momentum", "betas") if "max_momentum" in group else ("lr",)
-    found = {key: group[key] for key in keys if group.get(key) is not None}
-    return {key: list(map(float, value)) if key == "betas" else float(value) for key, value in found.items()}
+def _compare_gradients(
+    report: StepReport, named: dict[str, Tensor], own: set[int], theirs: dict[str, Saved], scale: float
+) -> None:
+    # Another rank may own a tensor, and send it after the step.
+    is_shared = len(stage.told.deals) > 1 and any(name in theirs and id(t) not in own for name, t in named.items())
+    weights.awaited = report.updates if is_shared else None
+    wanted = {
+        name: tensor
+        for name, tensor in named.items()
+        if (id(tensor) in own and tensor.grad is not None) or (name in theirs and (id(tensor) in own or not is_shared))
+    }
+    found = dict(store.read({name: tensor.grad for name, tensor in wanted.items() if tensor.grad is not None}))
+    for name, tensor in wanted.items():
+        # No gradient is a gradient of zero, until the optimizer treats the two differently.
+        values = found.pop(name) if name in found else torch.zeros(tensor.shape, device="cpu")
+        values = values / scale if scale != 1 else values
+        given = theirs[name].load() if name in theirs else torch.zeros(tensor.shape, device="cpu")
+        report.gradients.append(store.difference(name, values, given))
+        if stage.is_traced():
+            stage.report.sketch += values.reshape(-1)[:: values.numel() // _SKETCH | 1].real.tolist()
+        if name in theirs and tensor.grad is not None and not tensor.grad.is_sparse:
+            store.assign(tensor.grad, given.mul_(scale) if scale != 1 else given)
+    report.norm = math.hypot(*(gradient.own for gradient in report.gradients))
 
 
-def _like(own: Any, given: Any) -> Any:
-    return (
-        torch.full_like(own, given) if isinstance(own, Tensor) else tuple(given) if isinstance(given, list) else given
-    )
+def _note_tensors(optimizer: Optimizer, names: dict[int, str], own: set[int]) -> None:
+    """Which are frozen, tied or in no optimizer, and whether this one holds any that no model uses."""
+    held, frozen, unheld, ties = set(map(id, weights.held_tensors())), [], [], []
+    places: dict[int, str] = {}
+    for model in models.known_models():
+        for part, tensor, module, is_parameter in model.tensors():
+            name = f"{model.key}/{part}"
+            if not is_parameter:
+                continue
+            if (first := places.setdefault(_memory_of(tensor), name)) != name:
+                ties.append([name, first])
+            elif not tensor.requires_grad and (id(tensor) in own or id(tensor) not in held):
+                frozen.append(name)
+            elif tensor.grad is not None and id(tensor) not in held:
+                unheld.append(name)
+            if isinstance(module, nn.modules.batchnorm._NormBase) and module.training:
+                facts.note(f"momentum {name.rpartition('.')[0]}", module.momentum, lambda: _built_at(module))  # noqa: B023
+    stale = sum(id(tensor) not in names and tensor.requires_grad for tensor in steps.parameters_of(optimizer))
+    for key, value in (("frozen", frozen), ("unheld", unheld), ("ties", ties), ("stale", stale if unheld else 0)):
+        facts.note(key, value)
+
+
+def _built_at(module: nn.Module) -> Any:
+    return stage.here(models.built_at(module))
+
+
+def _memory_of(tensor: Tensor) -> int:
+    """Two parameters may be one by their storage. Not every kind of tensor shows that."""
+    is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided and tensor.device.type != "xla"
+    return (tensor.data_ptr() if is_plain and tensor.numel() else 0) or id(tensor)
 
 
 def _stepped(optimizer: Optimizer) -> None:
-    told, step = stage.told, position().steps
-    for group, settings in zip(optimizer.param_groups, _own_settings, strict=False):
-        group.update(settings)
-    _own_settings.clear()
-    own = set(map(id, steps.parameters_of(optimizer)))
-    for name, tensor in weights.parameters().items():
-        if told.lead:
-            if id(tensor) in own or _has_changed(name, tensor):
-                store.save(tensor, "weights", name, step)
-                weights.saved_after[name] = step
-        elif step in _awaited.values() and step + 1 < told.steps:
-            # Whatever brings the other ranks' tensors may overwrite this rank's own too.
-            _awaited.setdefault(name, step)
-        elif name not in _awaited:
-            _compare_update(name, tensor, step)
-
-
-def _compare_update(name: str, tensor: Tensor, step: int) -> None:
-    before, theirs = store.load("weights", name, weights.saved_after[name]), store.load("weights", name, step)
-    assert before is not None
-    found = store.difference(name, store.whole(tensor), before if theirs is None else theirs, before)
-    stage.report.steps[step].updates.append(found)
-    if theirs is not None:
-        weights.saved_after[name] = step
-        store.assign(tensor, store.perturb(theirs, stage.told.perturbation, f"{name} {step}"))
-
-
-def _compare_awaited(names: list[str]) -> None:
-    named = weights.parameters() if names else {}
-    for name in names:
-        _compare_update(name, named[name], _awaited.pop(name))
-        _arrived.add(name)
-
-
-def _has_changed(name: str, tensor: Tensor) -> bool:
-    """A tensor that no optimizer holds may be moved by hand. Ranks must agree on it, so sharded ones always count."""
-    before = store.load("weights", name, weights.saved_after[name]) if len(stage.told.deals) == 1 else None
-    return before is None or not torch.equal(before, store.whole(tensor))
+    global _current
+    for tensor, gradient in _withheld:
+        tensor.grad = gradient
+    if _current is not None:
+        weights.after_update(set(map(id, steps.parameters_of(optimizer))), _current.updates)
+    _current = None
+    for listed in (_withheld, _ids, _sizes, _losses):
+        listed.clear()
 
 
 def _step_counted() -> None:
-    if position().steps >= stage.told.steps:
-        _compare_awaited([name for name in _awaited if name not in _arrived])
-        stage.finish()
+    if stage.turn() >= stage.told.ranges[-1][1] or _beyond > _MOST_TURNS_BEYOND:
+        stage.stop()
     stage.show_progress()
 
 
 def install() -> None:
+    batches.trained.connect(_trained)
+    intercept("torch.autograd:backward", Layer.REPLAY, _backward)
     steps.gradients_ready.connect(_gradients_ready)
-    steps.forward_begins.connect(lambda forward: _compare_awaited(list(_awaited)))
     steps.stepped.connect(_stepped)
     steps.step_counted.connect(_step_counted)
-    clipping.clipped.connect(_note_clip)

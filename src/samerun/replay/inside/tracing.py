@@ -18,7 +18,7 @@ from samerun.loop import models, steps
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_distributed, is_readable, tensors_in
 from samerun.replay.exchange import Traced
-from samerun.replay.inside import stage, store, weights
+from samerun.replay.inside import hand, stage, store, weights
 
 _MOST_COLUMNS = 128
 
@@ -31,7 +31,7 @@ _in_call: list[tuple[weakref.ref[Tensor], Traced]] = []
 
 
 def _is_traced() -> bool:
-    return position().steps == stage.told.traced_step and not steps.in_backward()
+    return stage.is_traced() and not steps.in_backward()
 
 
 def _axes(shape: torch.Size, samples: int) -> list[int]:
@@ -56,7 +56,7 @@ def _corner(values: Tensor, axis: int, samples: int, part: slice) -> list[list[f
 
 
 def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-    batch, ids = stage.current_batch()
+    batch, ids = hand.training_batch()
     if not _is_traced() or not ids:
         return
     earlier = _calls[batch, model, name, torch.is_grad_enabled()]
@@ -141,7 +141,7 @@ def _all_reduce(call: Call, /, tensor: Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 def install() -> None:
-    if stage.told.traced_step is not None:
+    if stage.told.traced_turn is not None:
         steps.forward_begins.connect(_forward)
         steps.backward_ended.connect(_backward_ended)
         intercept("torch.distributed.distributed_c10d:all_reduce", Layer.REPLAY, _all_reduce)

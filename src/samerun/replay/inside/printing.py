@@ -1,0 +1,123 @@
+"""Keeps the lines with numbers that the script prints, logs or writes to a text file, and what it gives a tracker."""
+
+import io
+import numbers
+import re
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.loop import batches, loaders
+from samerun.loop.batches import Pass
+from samerun.loop.signals import thread
+from samerun.replay.exchange import Line
+from samerun.replay.inside import stage
+
+_LONGEST_LINE = 2000
+_MOST_LINES_IN_A_TURN = 400
+_DIGIT = re.compile(r"\d|nan|inf")
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+_TRACKERS = (
+    "torch.utils.tensorboard.writer:SummaryWriter.add_scalar",
+    "torch.utils.tensorboard.writer:SummaryWriter.add_scalars",
+    "tensorboardX.writer:SummaryWriter.add_scalar",
+    "wandb.sdk.wandb_run:Run.log",
+    "mlflow.tracking.fluent:log_metric",
+    "mlflow.tracking.fluent:log_metrics",
+    "accelerate.accelerator:Accelerator.log",
+    "transformers.trainer:Trainer.log",
+    "tqdm.std:tqdm.set_postfix",
+    "tqdm.std:tqdm.set_description",
+    "ray.train:report",
+)
+
+_turn, _count = -1, 0
+# For each pass: the turn of its last batch, and how many lines there were by then.
+_last_batch: weakref.WeakKeyDictionary[Pass, tuple[int, int]] = weakref.WeakKeyDictionary()
+
+
+def note(text: str) -> None:
+    global _turn, _count
+    if thread.fetch is not None or not _DIGIT.search(text) or not stage.in_range():
+        return
+    _turn, _count = stage.turn(), _count + 1 if _turn == stage.turn() else 0
+    if _count < _MOST_LINES_IN_A_TURN:
+        stage.report.lines.append(Line(_turn, text[:_LONGEST_LINE], stage.here()))
+
+
+def _listen(file: io.TextIOWrapper) -> None:
+    # Without a cycle, which would keep a file that is never closed from being flushed when it is dropped.
+    reference, pending = weakref.ref(file), [""]
+
+    def write(text: Any) -> int:
+        # A progress bar redraws itself whenever it likes. What it is given is heard where it is set.
+        if isinstance(text, str) and "\r" not in text.replace("\r\n", ""):
+            *lines, pending[0] = (pending[0][:_LONGEST_LINE] + text).split("\n")
+            for line in lines:
+                note(line.rstrip("\r"))
+        return io.TextIOWrapper.write(reference(), text)  # type: ignore[arg-type]
+
+    vars(file)["write"] = write
+    # JSON ends without a new line.
+    weakref.finalize(file, lambda: note(pending[0])).atexit = False
+    stage.finishing.connect(lambda: note(pending[0]) if reference() else None)
+
+
+def _open(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    file = call(*args, **kwargs)
+    if type(file) is io.TextIOWrapper and file.writable() and not str(file.name).startswith(stage.told.output):
+        _listen(file)
+    return file
+
+
+def _evaluation_goes_on(source: Pass) -> None:
+    """What is reported between an evaluation's batches is of one rank's batch, or of those so far."""
+    lines = stage.report.lines
+    turn, count = _last_batch.get(source, (-1, 0))
+    if turn == stage.turn() and source.evaluates:
+        del lines[count:]
+    _last_batch[source] = stage.turn(), len(lines)
+
+
+def _values(value: Any, name: str = "", depth: int = 0) -> Iterator[str]:
+    if isinstance(value, Tensor) and value.numel() == 1 and type(value) is Tensor:
+        value = value.item()
+    if isinstance(value, numbers.Real):
+        yield f"{name} {float(value)!r}".strip()
+    elif isinstance(value, Mapping) and depth < 3:
+        for key, member in value.items():
+            yield from _values(member, f"{name} {key}".strip(), depth + 1)
+
+
+def _tracked(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    name = next((value for value in args if isinstance(value, str)), "")
+    found = [text for value in (*args, kwargs) for text in _values(value, name)]
+    for text in found or [name]:
+        note(text)
+    return call(*args, **kwargs)
+
+
+def _evaluated(call: Call, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What Lightning's callbacks and progress bar get, whether or not it has a logger."""
+    result = call(loop, *args, **kwargs)
+    for text in _values(dict(loop.trainer._logger_connector._callback_metrics)):
+        note(text)
+    return result
+
+
+def install() -> None:
+    batches.delivered.connect(lambda batch: batch.source and _evaluation_goes_on(batch.source))
+    loaders.pass_ended.connect(_evaluation_goes_on)
+    for stream in {sys.stdout, sys.stderr}:
+        if isinstance(stream, io.TextIOWrapper):
+            _listen(stream)
+    for target in ("builtins:open", "io:open"):
+        intercept(target, Layer.REPLAY, _open)
+    for target in _TRACKERS:
+        intercept(target, Layer.REPLAY, _tracked)
+    for package in _LIGHTNING:
+        intercept(f"{package}.loops.evaluation_loop:_EvaluationLoop._on_evaluation_end", Layer.REPLAY, _evaluated)

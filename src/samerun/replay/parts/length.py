@@ -1,0 +1,65 @@
+"""How long the sides train. From the same weights they report the same numbers, so they must stop at the same step."""
+
+from samerun.evidence import skims
+from samerun.evidence.axes import columns
+from samerun.evidence.epochs import training_loaders
+from samerun.record.replayed import Gap
+from samerun.record.run import Run
+from samerun.replay.parts import Outcome, counted
+from samerun.replay.reach import turn_of
+from samerun.replay.trial import Trial
+
+
+def _samples(run: Run) -> int:
+    return sum(stream.status.samples for stream in run.replicas)
+
+
+def _gap(run: Run, own: str, theirs: str, step: int) -> Gap:
+    stream, loaders = run.first, training_loaders(run)
+    loop = loaders[0][0].first.iterated_at if loaders else None
+    stepped = stream.location(*(optimizer.step_site for optimizer in stream.optimizers.values()))
+    return Gap("length", "training takes", own, theirs, step, loop or stepped)
+
+
+def compare(trial: Trial) -> Outcome:
+    plan, theirs, own = trial.plan, trial.lead[0], trial.candidate[0]
+    runs = plan.reference, plan.candidate
+    seen = [turn_of(run.first.status.steps, side) for run, side in zip(runs, plan.reach.unpaired, strict=True)]
+    ended = [report.ending == "finished" for report in (theirs, own)]
+    is_whole = all(run.finished or run.skimmed_to_end for run in runs)
+    if not plan.reach.cut_short and all(ended) and theirs.turns == own.turns:
+        return Outcome(f"from the same weights, both stop after {counted(own.turns, 'step')}")
+    if not plan.reach.cut_short and any(
+        done and r.turns < other.turns for done, r, other in zip(ended, (theirs, own), (own, theirs), strict=True)
+    ):
+        counts = [
+            counted(report.turns, "step")
+            if done
+            else counted(total, "step")
+            if is_whole and total >= report.turns
+            else f"over {report.turns - 1:,} steps"
+            for report, done, total in zip((own, theirs), ended[::-1], seen[::-1], strict=True)
+        ]
+        return Outcome(
+            "both runs, from the same weights", [_gap(plan.candidate, *counts, min(theirs.turns, own.turns))]
+        )  # type: ignore[call-arg]
+    if not is_whole:
+        return Outcome(doubt="a run was not followed to its end (see --max-samples and --skim-seconds)")
+    if plan.reach.cut_short:
+        return _by_samples(*runs)
+    if seen[0] == seen[1] and not any(skims.may_have_left_early(run) for run in runs):
+        return Outcome(f"both take {counted(seen[0], 'step')}")
+    if seen[0] == seen[1]:
+        return Outcome(f"both take {counted(seen[0], 'step')}, with the weights standing still while they are skimmed")
+    if not all(run.skimmed for run in runs) or any(skims.may_have_left_early(run) for run in runs):
+        return Outcome(doubt=f"they take {seen[1]:,} and {seen[0]:,} steps, which a metric may have decided")
+    return Outcome("both runs", [_gap(plan.candidate, counted(seen[1], "step"), counted(seen[0], "step"), min(seen))])
+
+
+def _by_samples(reference: Run, candidate: Run) -> Outcome:
+    loaders = training_loaders(candidate)
+    allowed = sum(epoch.global_batch for epoch in loaders[0]) if loaders else 0
+    totals = _samples(reference), _samples(candidate)
+    if columns(reference.first, candidate.first) is None and abs(totals[0] - totals[1]) <= allowed:
+        return Outcome(f"{totals[1]:,} samples against {totals[0]:,}, within a batch for each pass")
+    return Outcome(doubt=f"the sides train on {totals[1]:,} and {totals[0]:,} samples, in steps that cannot be paired")

@@ -1,0 +1,34 @@
+"""Another rule, setting, clipping limit or grouping of parameters, or state that one side resets.
+
+Why it matters: from equal gradients, the weights take another step.
+Usual cause: parameter groups that are picked by name from a wrapped model; another default; a setting that is changed
+later in the run; weights that are clamped or averaged between two steps on one side only.
+Not reported: a fused or sharded form of the same rule; the learning rate, which has codes of its own.
+"""
+
+from samerun.findings import Finding
+from samerun.record.replayed import Gap
+from samerun.record.run import Runs
+from samerun.rules import _needs, schedule_horizon
+from samerun.rules._kit import listed, named, step_at
+
+ORDER = 61
+PART = "optimizer"
+TOPICS = ("optimizer",)
+NEEDS = (_needs.REPLAYED_PART,)
+EXPLAINS = ("evaluation-mismatch",)
+
+
+def name(runs: Runs, gap: Gap) -> Finding | None:
+    # A schedule inside an optimizer of the user's own is one of its settings.
+    is_own = not all(optimizer.built_in for optimizer in runs.candidate.first.optimizers.values())
+    if is_own and any(isinstance(outcome, Finding) for outcome in schedule_horizon.check(runs)):
+        return None
+    fix = "update the weights as the reference does"
+    if " of `" in gap.what and gap.names:
+        fix = f"put {listed(gap.names)} into the group that they have on the reference; pick groups by name before the model is wrapped"
+    elif gap.what.endswith("` is"):
+        fix = f"use {gap.theirs}"
+    elif "clipped" in gap.what:
+        fix = f"clip it {gap.theirs}"
+    return named("optimizer-mismatch", gap, "is not the reference's", fix, step_at(runs))
