@@ -111,6 +111,82 @@ def test_a_spare_copy_that_is_not_loaded_is_only_a_note(resume):
     assert [finding.severity for finding in result.findings] == ["note"]
 
 
+# Each kind of state outside the optimizer, beside things that look like state and need not be saved.
+STATE = (
+    ("torch.nn.Dropout(), ", "torch.nn.Dropout(), torch.nn.BatchNorm1d(4), "),
+    (
+        "first = 0",
+        """first = 0
+weights = list(model.parameters())
+criterion = torch.nn.Module()
+criterion.register_buffer("centre", torch.zeros(1))
+shadow = {name: p.detach().clone() for name, p in model.named_parameters()} if rank == 0 else {}
+scaler = torch.amp.GradScaler("cpu", growth_interval=4)
+baseline = torch.zeros(())
+spare, best = ([p.detach().clone() for p in weights] for _ in range(2))
+total, staged = torch.zeros(()), torch.zeros(8 // world, 4)""",
+    ),
+    (
+        "        (model(x) - y).square().mean().backward()\n        optimizer.step()",
+        """        staged.copy_(x)
+        output = model(staged)
+        loss = (output - criterion.centre - baseline - y).square().mean()
+        scaler.scale(loss).backward()
+        for kept, p in zip(spare, weights):
+            kept.data.copy_(p.data)
+        scaler.step(optimizer)
+        scaler.update()
+        mean = output.detach().mean()
+        dist.all_reduce(mean)
+        criterion.centre.lerp_(mean, 0.1)
+        baseline = 0.9 * baseline + 0.1 * mean
+        total += loss.detach()
+        for kept, p in zip(shadow.values(), weights):
+            kept.copy_(0.9 * kept + 0.1 * p.detach())""",
+    ),
+    ('"epoch": epoch,', '"epoch": epoch, "own": (criterion.state_dict(), shadow, scaler.state_dict(), baseline),'),
+    ("    state = {", "    best = [p.detach().clone() for p in weights]\n    state = {"),
+    (
+        '    model.load_state_dict(saved["model"])',
+        """    model.load_state_dict(torch.load("last-0.pt")["model"])
+    criterion.load_state_dict(saved["own"][0])
+    shadow = saved["own"][1]
+    scaler.load_state_dict(saved["own"][2])
+    baseline = saved["own"][3]""",
+    ),
+)
+
+
+def errors(result):
+    return [finding for finding in result.findings if finding.severity != "note"]
+
+
+def test_state_that_comes_back_or_need_not_is_not_accused(resume):
+    """With other noise and other batches, which move a buffer elsewhere within the first step."""
+    reseeded = ('torch.set_rng_state(saved["generator"])', "torch.manual_seed(7 + rank); sampler.seed = 50")
+    result = resume(*STATE, reseeded)
+    assert errors(result) == []
+    assert not [finding for finding in result.findings if "loses" in finding.message]
+
+
+def test_each_kind_of_lost_state_is_named_at_its_line(resume):
+    result = resume(*STATE, *without("criterion.load", "shadow = saved", "scaler.load", "baseline = saved"))
+    expected = {
+        "criterion = ": "a buffer: `centre` on rank 0 is 0, against ",
+        "scaler = ": "the loss scale: `scale` on rank 0 is 65536, against 131072 unbroken",
+        "shadow = {": "moving average of the weights: `shadow['1.weight']` on rank 0",
+        "baseline = torch": "goes into the loss: `baseline` on rank 0 is 0, against ",
+    }
+    assert len(errors(result)) == len(expected)
+    for line, words in expected.items():
+        assert any(line in marked_line(finding) and words in finding.message for finding in errors(result))
+
+
+def test_state_that_only_rank_0_loads(resume):
+    (finding,) = errors(resume(*STATE, ("    criterion.load", "    rank or criterion.load")))
+    assert "`centre` on rank 1" in finding.message
+
+
 def test_fresh_noise_is_only_a_note(resume):
     result = resume(('torch.set_rng_state(saved["generator"])', "torch.manual_seed(7)"), n=1)
     assert_clean(result)

@@ -82,7 +82,7 @@ def main(other):
         extra = Centred()
     teacher = copy.deepcopy(net)
     criterion = Centred()
-    optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], lr=0.01)
+    optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], lr=0.01, momentum=0.5)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(torch.ones(()))
     shadow = [p.detach().clone() for p in net.parameters()]
@@ -96,7 +96,7 @@ def main(other):
     rows = [torch.ones(16) for _ in range(40)]
     for step in range(7):
         train(model, optimizer)
-        centre = centre + 1
+        centre, checkpoint = centre + 1, optimizer.state_dict()
         shadow = [0.9 * old + 0.1 * p.detach() for old, p in zip(shadow, net.parameters())]
         if step == 0:
             copy.deepcopy(net)(torch.randn(8, 6))
@@ -207,7 +207,7 @@ def test_trained_weights_their_aliases_and_data_are_left_out(plain):
     for look in plain:
         assert not [name for name in look if name.endswith("-0/0.weight")]
         assert not [name for name in look if name.startswith(("script/aliases", "script/views", "script/data"))]
-        assert not [name for name in look if name.startswith("script/rows")]
+        assert not [name for name in look if name.startswith(("script/rows", "script/checkpoint"))]
 
 
 def test_a_variable_is_followed_when_it_is_bound_anew(plain):

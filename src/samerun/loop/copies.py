@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samerun.loop import lazy
+from samerun.loop.heap import storage_of
 from samerun.loop.tensors import is_distributed, is_readable, local, strided
 
 # Fewer may be a batch that happens to have the shapes of a layer.
@@ -21,13 +22,13 @@ _ALWAYS_ENOUGH = 0.9
 
 
 class Shapes:
-    def __init__(self, groups: list[list[Tensor]], everything: list[Tensor]) -> None:
+    def __init__(self, groups: list[list[Tensor]], everything: list[Tensor], optimizer_state: list[Tensor]) -> None:
         """`groups`: the sets of weights that a script may copy. `everything`: those, with buffers and tied names."""
         self._groups = [_shapes(group) for group in groups]
         self._everything = _shapes(everything)
         self._lengths = {(sum(tensor.numel() for tensor in group),) for group in groups if len(group) > 1}
-        self._storages = {_storage(tensor) for tensor in everything}
-        self._storages |= {_storage(t.grad) for t in everything if t.is_leaf and t.grad is not None}
+        self._storages = {storage_of(tensor) for tensor in (*everything, *optimizer_state)}
+        self._storages |= {storage_of(t.grad) for t in everything if t.is_leaf and t.grad is not None}
 
     def fit(self, tensors: list[Tensor]) -> bool:
         own = _shapes(tensors)
@@ -41,7 +42,7 @@ class Shapes:
         return is_readable(tensor) and tensor.is_floating_point() and tuple(tensor.shape) in self._lengths
 
     def aliased_by(self, tensor: Tensor) -> bool:
-        return _storage(tensor) in self._storages
+        return storage_of(tensor) in self._storages
 
 
 def groups_of(weights_by_model: list[list[Tensor]], held: Collection[int]) -> list[list[Tensor]]:
@@ -86,11 +87,3 @@ def _aligned(copy: list[Tensor], weights: list[Tensor]) -> bool:
 
 def _shapes(tensors: list[Tensor]) -> Counter[tuple[int, ...]]:
     return Counter(tuple(tensor.shape) for tensor in tensors if is_readable(tensor) and tensor.is_floating_point())
-
-
-def _storage(tensor: Tensor) -> int:
-    """Not the address of its data, which a lazy device does not have."""
-    try:
-        return int((tensor._local_tensor if is_distributed(tensor) else tensor).untyped_storage()._cdata)  # type: ignore[attr-defined]
-    except (RuntimeError, ValueError):
-        return id(tensor)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from samerun.loop.tensors import is_distributed
+
 T = TypeVar("T")
 Table = dict[Any, Any] | list[Any] | tuple[Any, ...]
 CONTAINERS = (dict, list, tuple, collections.deque)
@@ -43,6 +45,14 @@ def ancestry(kind: type) -> frozenset[str]:
     """Each base as "Name" and as "package:Name", so that nothing is imported to recognise a class."""
     names = [(str(vars(base).get("__module__")).partition(".")[0], base.__name__) for base in kind.__mro__]
     return frozenset(form for package, name in names for form in (name, f"{package}:{name}"))
+
+
+def storage_of(tensor: Any) -> int:
+    """The same for tensors that share their memory. Not the address of the data, which a lazy device does not have."""
+    try:
+        return int((tensor._local_tensor if is_distributed(tensor) else tensor).untyped_storage()._cdata)
+    except (RuntimeError, ValueError):
+        return id(tensor)
 
 
 def entries(value: Any) -> list[tuple[Key, Any]]:

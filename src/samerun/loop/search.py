@@ -72,6 +72,8 @@ class Found:
     # Each with the number of tensors in its container, or 1 if it has a name of its own.
     tensors: list[tuple[Way, Tensor, int]] = field(default_factory=list)
     scalers: list[Way] = field(default_factory=list)
+    # A checkpoint's dictionary would otherwise lead to it.
+    optimizer_state: list[Tensor] = field(default_factory=list)
     # By id: the variable that holds it, or holds a module that it is part of.
     modules: dict[int, str] = field(default_factory=dict)
 
@@ -157,6 +159,8 @@ class Search:
             self._seen[id(value)] = value
             if "torch:GradScaler" in heap.ancestry(kind):
                 self.found.scalers.append(way)
+            elif "torch:Optimizer" in heap.ancestry(kind):
+                self.found.optimizer_state += _state_of(value)
             elif len(way.keys) < _DEEPEST and _NOT_SEARCHED.isdisjoint(heap.ancestry(kind)):
                 self._queue.append((way, value))
 
@@ -217,6 +221,13 @@ class Search:
             elif isinstance(key, str):
                 onward = onward._replace(variable=key, attribute=(kind, key) if owner == "user" else way.attribute)
             self._add(onward, item, len(tensors) if is_container else 1)
+
+
+def _state_of(optimizer: Any) -> list[Tensor]:
+    """Accelerate, Lightning and ZeroRedundancyOptimizer each keep the real optimizer in an attribute."""
+    tables = [heap.follow(optimizer, (*inner, "state")) for inner in ((), ("optimizer",), ("_optimizer",), ("optim",))]
+    states = [own for table in tables for _, own in heap.entries(table)]
+    return [value for own in states for _, value in heap.entries(own) if heap.is_tensor(value)]
 
 
 def _stack() -> list[types.FrameType]:

@@ -142,7 +142,7 @@ def _remember(memory: _Memory, found: Found, held: Collection[int]) -> None:
     bare = {id(t): (way, t) for way, t, _ in found.tensors if id(t) in held and id(t) not in taken}
     memory.bare_weights = [way for way, _ in bare.values()]
     groups = groups_of(_weights_by_model(memory), held)
-    shapes = Shapes(groups, in_modules + [tensor for _, tensor in bare.values()])
+    shapes = Shapes(groups, in_modules + [tensor for _, tensor in bare.values()], found.optimizer_state)
     leads: dict[str, _Lead] = {}
 
     def add(way: Way, kind: Kind, name: str = "", aliases: frozenset[heap.Key] = frozenset()) -> None:

@@ -315,6 +315,25 @@ class Checkpoint:
 
 
 @dataclass
+class Kept:
+    """Part of a `Moment`: a tensor that outlives a step, and that no optimizer holds."""
+
+    name: str
+    kind: Literal["buffer", "weight", "copy", "scale", "loose"]
+    site: int
+    shape: list[int]
+    # From the start of the step to just before its update.
+    digests: list[int]
+    # As first seen in the step, where they are few.
+    values: str = ""
+    follows_weights: bool = False
+    # Only in the steps that end the unbroken run: whether what it held when they began went into a loss, and whether
+    # it went into what it holds now.
+    reaches_loss: bool = False
+    is_carried: bool = False
+
+
+@dataclass
 class Moment:
     """Under `--resume-at`: just before an update. All but `data` is kept only near the start and a checkpoint."""
 
@@ -326,8 +345,7 @@ class Moment:
     # For each site that drew: the site, its generator's state, and where that was seeded.
     draws: list[tuple[int, int, int]] = field(default_factory=list)
     weights: int | None = None
-    # The weights that no optimizer holds, by where their modules were built: the site, their number, and a digest.
-    unheld: list[tuple[int, int, int]] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
     state: int | None = None
     rates: list[float] = field(default_factory=list)
     ticks: int | None = None

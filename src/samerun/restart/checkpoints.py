@@ -15,6 +15,7 @@ from samerun.loop.signals import position, thread
 from samerun.probe import ending
 from samerun.probe.recorder import recorder
 from samerun.record import schema
+from samerun.restart.keeping import Keeping
 from samerun.restart.moments import Moments
 from samerun.skim.agreement import propose, proposed
 
@@ -35,6 +36,7 @@ class _Checkpoints:
     def __init__(self, folder: Path, step: int | None) -> None:
         self.folder, self.step = folder, step
         self.moments = Moments()
+        self.keeping = Keeping(self._follows_checkpoint)
         self.last_step = _COMPARED_STEPS if step is None else None
         self.latest = 0
         self.unfinished: list[Any] = []
@@ -44,6 +46,7 @@ class _Checkpoints:
         step = position().steps
         if step and self.last_step is None and thread.fetch is None:
             self._note("save", "")
+            self.keeping.forget()
             (self.folder / f"saved-{step}").touch()
             if self.step is not None and step >= self.step:
                 propose(self.folder / "checkpoint", str(step))
@@ -58,6 +61,7 @@ class _Checkpoints:
             names = (getattr(value, "name", value) if hasattr(value, "read") else value for value in args)
             paths = [name for name in (*names, kwargs.get("checkpoint_id")) if isinstance(name, str | os.PathLike)]
             self._note("load", Path(paths[0]).name if paths else "")
+            self.keeping.forget()
         return call(*args, **kwargs)
 
     def _note(self, action: Any, name: str) -> None:
@@ -67,12 +71,17 @@ class _Checkpoints:
             self.noted.add(key)
             recorder().add(schema.Checkpoint(action, position().steps, recorder().site(stack), name))
 
+    def _follows_checkpoint(self) -> bool:
+        step = position().steps
+        return step == 0 if self.step is None else (self.folder / f"saved-{step}").exists()
+
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients have been reduced, so every rank is past what it does between two steps, such as saving."""
         step = position().steps
         if (self.folder / f"saved-{step}").exists():
             self.latest = step
-        self.moments.write(optimizer, detailed=step < self.latest + _COMPARED_STEPS)
+        kept = self.keeping.describe() if self.last_step is not None or self._follows_checkpoint() else []
+        self.moments.write(optimizer, detailed=step < self.latest + _COMPARED_STEPS, kept=kept)
         # A slow rank may hear of the checkpoint while it is still in the step before it.
         if self.last_step is None and step >= int(proposed(self.folder / "checkpoint") or step + 1):
             self.last_step = step + _COMPARED_STEPS
@@ -89,6 +98,8 @@ class _Checkpoints:
     def after_update(self) -> None:
         if position().steps >= (self.last_step or (self.step or 0) + _MOST_STEPS_TO_A_CHECKPOINT):
             ending.stop()
+        elif self.step is not None and position().steps - 1 + _COMPARED_STEPS == self.last_step:
+            self.keeping.follow_influence()
 
 
 def install(folder: Path, step: int | None) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Layer
-from samerun.loop import batches, draws, generators, models, steps
+from samerun.loop import batches, draws, generators, steps
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_readable, local, raw_bytes, strided
 from samerun.probe import optimizers
@@ -53,9 +53,10 @@ class Moments:
             self._draws[stack] = generators.state_digest(draw.generator), stream.seeded_at if stream else ()
         return proceed()
 
-    def write(self, optimizer: Optimizer, detailed: bool) -> None:
+    def write(self, optimizer: Optimizer, detailed: bool, kept: list[schema.Kept]) -> None:
         record, followed = recorder(), recorded.followed(optimizer)
         moment = schema.Moment(position().steps, followed.number if followed else 0, record.site(self._read_at))
+        moment.kept = kept
         moment.data = zlib.crc32(str(self._indices).encode()) if self._indices else self._inputs
         if detailed:
             latest = list(self._draws.items())[-_MOST_DRAWS:]
@@ -77,19 +78,9 @@ def _describe(moment: schema.Moment, optimizer: Optimizer) -> None:
     states = [state[tensor] for tensor in parameters if state.get(tensor)]
     moment.weights = _digest(parameters)
     moment.state = _digest(own[key] for own in states for key in sorted(own, key=str)) if states else None
-    moment.unheld = _unheld()
     moment.rates = _rates(optimizer)
     if (scheduler := optimizers.scheduler_of(optimizer)) is not None:
         moment.ticks, moment.forecast = int(scheduler.last_epoch), _forecast(scheduler, optimizer)
-
-
-def _unheld() -> list[tuple[int, int, int]]:
-    held = optimizers.ids_of_held()
-    by_birth: dict[Stack, list[Tensor]] = {}
-    for module, tensor in models.all_parameters():
-        if id(tensor) not in held and (stack := models.built_at(module)):
-            by_birth.setdefault(stack, []).append(tensor)
-    return [(recorder().site(stack), len(tensors), _digest(tensors)) for stack, tensors in by_birth.items()]
 
 
 def _rates(optimizer: Any) -> list[float]:

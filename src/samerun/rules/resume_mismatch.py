@@ -2,11 +2,12 @@
 
 Why it matters: a long job is restarted many times, and each restart then repeats data or noise, or loses what the
 schedule and the optimizer had reached. It is checked with `--resume-at STEP`.
-Usual cause: a checkpoint with the weights but not the optimizer, the scheduler, a moving average, each rank's
-generators or the place in the epoch.
-Not reported: samples or random numbers that differ from the unbroken run's but repeat nothing, which is only a note;
-so is a spare copy of the model that stands still in the steps after the checkpoint.
-Blind spot: buffers, and a moving average that is kept outside any module.
+Usual cause: a checkpoint with the weights but not the optimizer, the scheduler, a moving average, the loss scale, a
+buffer outside the model, each rank's generators or the place in the epoch.
+Not reported: batch-norm statistics of ranks other than 0, a copy that only rank 0 keeps, a spare copy that is refilled
+before use, and logs. Samples or random numbers that differ from the unbroken run's but repeat nothing are only a note;
+so is a copy that is neither used nor moved in the steps after the checkpoint, such as the best weights so far.
+Blind spot: state in Python numbers or numpy arrays, and a tensor that differs from rank to rank on ranks other than 0.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import math
 from collections.abc import Iterator
 
 from samerun.evidence.endings import first_failure, whereabouts
+from samerun.evidence.lost_state import Lost, lost_state
 from samerun.evidence.restarts import Continuation, checkpoints, continuations, new_loads, restored_step
 from samerun.findings import Finding, Location, Severity
 from samerun.record import schema
@@ -89,7 +91,8 @@ def _cannot_go_on(resumed: Run, step: int, location: Location | None) -> Finding
 
 def _compare(ranks: list[Continuation]) -> Outcomes:
     """One finding for each kind of state, from the rank where it is worst."""
-    for part in (_weights, _unheld_weights, _optimizer, _schedule, _data, _generators):
+    yield from _state(ranks)
+    for part in (_weights, _optimizer, _schedule, _data, _generators):
         outcomes = [outcome for rank in ranks for outcome in part(rank)]
         if part is _generators:
             outcomes += _shared_generators(ranks)
@@ -112,24 +115,48 @@ def _weights(rank: Continuation) -> Outcomes:
         )
 
 
-def _unheld_weights(rank: Continuation) -> Outcomes:
-    """On rank 0 alone, since the others often leave their copy of a moving average as it was built."""
-    theirs, own = rank.pairs[0]
-    expected, later = (
-        {(rank.unbroken.place(site, 4), count): digest for site, count, digest in moment.unheld}
-        for moment in (theirs, rank.pairs[-1][0])
-    )
-    for site, count, digest in own.unheld if rank.resumed.rank == 0 and theirs.weights == own.weights else ():
-        if expected.get(key := (rank.resumed.place(site, 4), count), digest) != digest:
-            # One that stands still may be a spare copy, which is filled before each use.
-            moves = later.get(key, expected[key]) != expected[key]
-            yield _finding(
-                "weights that no optimizer holds, such as a moving average, are not what they were",
-                rank.resumed.location(site),
-                "is built afresh at a restart",
-                "save this module's `state_dict()` too, and load it after the module is built",
-                "error" if moves else "note",
-            )
+# For each kind of tensor: what it is called, and the fix.
+_LOST = {
+    "scale": (
+        "the loss scale",
+        "save `scaler.state_dict()` too, and pass it to `scaler.load_state_dict` on every rank",
+    ),
+    "weight": (
+        "a weight that no optimizer holds, as in a teacher or a moving average",
+        "save this module's `state_dict()` too, and load it after the module is built",
+    ),
+    "buffer": (
+        "a buffer",
+        "save and load this module's `state_dict()` too, and do not register the buffer with `persistent=False`",
+    ),
+    "copy": (
+        "a copy or moving average of the weights",
+        "save these tensors too, and put them back after they are made",
+    ),
+    "loose": ("a tensor that goes into the loss", "save this tensor too, and put it back on every rank"),
+}
+
+
+def _state(ranks: list[Continuation]) -> Outcomes:
+    """One finding for each holder. Its weights say more than its buffers do, and a scale more than its counter."""
+    by_holder: dict[str, list[Lost]] = {}
+    for lost in lost_state(ranks):
+        by_holder.setdefault(lost.holder, []).append(lost)
+    for group in by_holder.values():
+        lost = min(group, key=lambda one: (not one.matters, list(_LOST).index(one.theirs.kind)))
+        theirs, own = lost.theirs, lost.own
+        what, fix = _LOST[theirs.kind]
+        has_values = theirs.values and own.values and theirs.values != own.values
+        how = f"is {own.values}, against {theirs.values} unbroken" if has_values else "is not what it was"
+        more = len({one.theirs.name for one in group}) - 1
+        yield _finding(
+            f"the restart loses {what}: `{theirs.name.partition('/')[2]}` on rank {lost.rank.resumed.rank} {how}"
+            + (f" ({more:,} more beside it)" if more else ""),
+            lost.rank.unbroken.location(theirs.site),
+            "is not brought back at a restart",
+            fix,
+            "error" if lost.matters else "note",
+        )
 
 
 def _optimizer(rank: Continuation) -> Outcomes:
