@@ -60,7 +60,7 @@ def test_a_correct_script_passes(checker):
 
 
 def test_unproven_fails_unless_that_is_allowed(checker):
-    with pytest.raises(AssertionError, match=r"^unproven"):
+    with pytest.raises(AssertionError, match=r"^unproven: no error or warning; .*verified"):
         checker.assert_same("-m training", ["{8/n}"], replay=False)
     assert checker.assert_same("training.py", ["{8/n}"], replay=False, require_proof=False).verdict == "unproven"
 

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from samerun.findings import Check, Finding, Location, Related, Result, Side
+from samerun.findings import PARTS, Check, Coverage, Finding, FirstStep, Location, Related, Result, Side
 
 SCRIPT = """\
 import torch
@@ -19,6 +19,24 @@ for epoch in range(3):
 
 REFERENCE = Side("python train.py --batch-size 32", 1, 345, 11_004, "cpu", "finished")
 CANDIDATE = Side("python train.py --batch-size 8", 4, 345, 11_040, "cpu", "stopped")
+
+
+EXTENTS = {
+    "data": "48 samples through both pipelines; 3 passes",
+    "parameters": "6 tensors",
+    "noise": "2 draws in each of 3 steps",
+    "step": "3 steps over 6 tensors; largest error 2e-07 against a tolerance of 4e-05",
+    "optimizer": "`AdamW`, 2 groups",
+    "schedule": "345 steps",
+    "length": "345 steps",
+    "evaluation": "2 reported values",
+}
+
+
+def table(*rows):
+    """`rows`, and no difference in any other part."""
+    given = {row.part: row for row in (Coverage("state", "absent", "no buffers or other tensors"), *rows)}
+    return tuple(given.get(part) or Coverage(part, "equal", EXTENTS[part]) for part in PARTS)
 
 
 def at(file, text):
@@ -73,22 +91,33 @@ def different(file):
         Check("schedule-pace", "skipped", "the run was too short", blocks_proof=True),
         Check("replay", "passed", "3 steps over 6 parameters; largest error 2e-07 against a tolerance of 4e-05"),
     )
-    return Result(
-        findings, checks, REFERENCE, CANDIDATE, ("The script asks for cuda, so a stand-in ran it on the CPU.",)
+    coverage = table(
+        Coverage("data", "different", EXTENTS["data"], codes=("repeated-order",)),
+        Coverage("noise", "different", EXTENTS["noise"], codes=("shared-noise",)),
+        Coverage("schedule", "different", codes=("warmup-share",)),
+        Coverage("length", "different", codes=("uneven-steps",), masked=True),
+        Coverage("optimizer", "unverified", EXTENTS["optimizer"], "rank 3 hung before its last step"),
+        Coverage("evaluation", "unverified", reason="rank 3 hung before its last step"),
     )
+    steps = FirstStep(1, 1.098612, 2.197225, 0.5, 1.0), FirstStep(2, 1.0421, None, 1.25e-5, math.nan)
+    notices = ("The script asks for cuda, so a stand-in ran it on the CPU.",)
+    return Result(findings, checks, REFERENCE, CANDIDATE, notices, coverage=coverage, first_steps=steps)
 
 
 def same():
     checks = (Check("shared-noise", "passed"), Check("replay", "passed", "3 steps over 6 parameters"))
-    return Result((), checks, REFERENCE, CANDIDATE, proof={"steps": 3})
+    steps = (FirstStep(1, 1.098612, 1.098612, 0.5, 0.5),)
+    return Result((), checks, REFERENCE, CANDIDATE, proof={"steps": 3}, coverage=table(), first_steps=steps)
 
 
 def unproven():
     checks = (
-        Check("repeated-order", "skipped", "needs two epochs", blocks_proof=True),
         Check("replay", "skipped", "a record holds no weights"),
+        Check("repeated-order", "skipped", "needs two epochs", blocks_proof=True),
+        Check("record", "skipped", "the candidate has no file for rank 3 of 4", blocks_proof=True),
     )
-    return Result((), checks, None, replace(CANDIDATE, ending="cut off"))
+    coverage = tuple(Coverage(part, reason="there is no reference to compare with") for part in PARTS)
+    return Result((), checks, None, replace(CANDIDATE, ending="cut off"), coverage=coverage)
 
 
 def saying(text, file):
@@ -101,9 +130,10 @@ def saying(text, file):
     }
     finding = Finding("step-mismatch", text, text, location, "error", text, evidence, (Related(location, text),))
     side = replace(CANDIDATE, command=text, device=text)
-    return Result(
-        (finding,), (Check("shared-noise", "skipped", text), Check("replay", "failed", text)), side, side, (text,)
+    coverage = table(
+        Coverage("data", "unverified", reason=text), Coverage("step", "different", text, text, (finding.code,))
     )
+    return Result((finding,), (Check("record", "skipped", text),), side, side, (text,), coverage=coverage)
 
 
 def pictures(ranks=4, seed=0):

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from report.results import different, same, saying, unproven
+from report.results import different, same, saying, table, unproven
 from rich.cells import cell_len
 
-from samerun.findings import Check, Finding, Location
+from samerun.findings import PARTS, Coverage, Finding, FirstStep, Location
+from samerun.report import wording
 from samerun.report.explanations import explained, listed
 from samerun.report.github import to_github
 from samerun.report.json import to_json
@@ -97,12 +98,52 @@ def test_a_location_that_no_longer_fits_the_source(script):
     assert shown(600) is None
 
 
-def test_an_unproven_verdict_gives_every_reason(script):
-    checks = (Check("shared-noise", "failed", "on 2 ranks"), Check("replay", "passed"))
-    text = to_text(replace(same(), checks=checks), 110)
-    assert "failed:  shared-noise: on 2 ranks" in text
-    assert text.endswith("unproven: no error or warning, but shared-noise did not pass\n")
-    assert "the replay did not prove" in to_text(replace(same(), checks=()), 110)
+ERROR = Finding("shared-noise", "message", "fix")
+ACCEPTED = replace(ERROR, severity="note", accepted=True)
+NOTE = Finding("low-precision", "message", "fix", severity="note")
+NOISE = Coverage("noise", "different", codes=("shared-noise",))
+
+
+@pytest.mark.parametrize(
+    ("findings", "rows", "expected"),
+    [
+        ((NOTE,), (), "same: every part was compared, and none differs (1 note)"),
+        ((ERROR,), (NOISE,), "different: 1 error; this cause, and nothing else"),
+        ((ERROR, ERROR), (NOISE,), "different: 2 errors; these causes, and nothing else"),
+        ((ERROR,), (NOISE, Coverage("data")), "different: 1 error; not verified: data"),
+        ((ERROR,), (replace(NOISE, masked=True),), "different: 1 error; another cause may hide in noise"),
+        ((), (Coverage("data"), Coverage("step")), "unproven: no error or warning; not verified: data, step"),
+        (
+            (ACCEPTED, NOTE),
+            (NOISE,),
+            "unproven: the runs differ in noise only by 1 accepted finding, and in nothing else",
+        ),
+        (
+            (ACCEPTED,),
+            (NOISE, replace(NOISE, part="step", masked=True), Coverage("length")),
+            "unproven: the runs differ in noise and step only by 1 accepted finding; not verified: length; "
+            "another cause may hide in step",
+        ),
+    ],
+)
+def test_the_conclusion_claims_no_more_than_the_table(findings, rows, expected):
+    result = replace(same(), findings=findings, coverage=table(*rows))
+    assert f"{result.verdict}: {wording.conclusion(result)}" == expected
+
+
+def test_json_has_a_row_for_each_part_where_the_text_joins_them():
+    document = json.loads(to_json(unproven()))
+    assert [row["part"] for row in document["coverage"]] == list(PARTS)
+    assert (document["exhaustive"], document["first_steps"]) == (False, [])
+    assert to_text(unproven()).count("there is no reference") == 1
+
+
+def test_steps_of_which_nothing_is_known_are_left_out():
+    assert "First steps" not in to_text(replace(same(), first_steps=(FirstStep(1, None, None, None, None),)))
+
+
+def test_the_table_fits_a_narrow_terminal():
+    assert max(map(cell_len, to_text(replace(same(), first_steps=()), 40).splitlines())) <= 40
 
 
 @quick
@@ -121,10 +162,18 @@ def test_users_text_stays_text(script, text):
 
     blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(to_markdown(result))
     assert [block.tag for block in blocks if block.type == "heading_open"] == ["h2", "h3", "h3"]
-    assert not {block.type for block in blocks} & {"html_block", "blockquote_open", "table_open", "hr"}
+    assert not {block.type for block in blocks} & {"html_block", "blockquote_open", "hr"}
+    assert [block.type for block in blocks].count("table_open") == 1
     inline = [child for block in blocks for child in block.children or ()]
     assert {child.type for child in inline} <= {"text", "code_inline", "strong_open", "strong_close"}
     assert not any(re.search(r"(?<!\w)@name", child.content) for child in inline if child.type == "text")
+
+
+@pytest.mark.parametrize("reason", ["a | b", "`a | b` c", "a \\| b", "`a \\| b` \\"])
+def test_a_bar_stays_in_its_markdown_cell(reason):
+    result = replace(same(), coverage=table(Coverage("data", reason=reason)))
+    page = MarkdownIt("commonmark").enable("table").render(to_markdown(result))
+    assert f"<td>{reason}</td>" in re.sub("</?code>", "`", page)
 
 
 def test_annotations_are_placed_from_the_repository_root(script, monkeypatch):

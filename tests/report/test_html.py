@@ -76,6 +76,9 @@ def test_the_page_reads_on_a_phone_in_both_themes(script, open_page):
         "Gradient norm against samples.",
         "Error by layer.",
     ]
+    assert page.locator(".coverage .unverified th").all_inner_texts() == ["optimizer, evaluation"]
+    assert page.locator(".first-steps td").all_inner_texts()[:4] == ["1.0986", "2.1972", "0.50000", "1.0000"]
+    assert page.locator(".first-steps").evaluate("figure => figure.scrollWidth <= figure.clientWidth")
     layout = page.evaluate(LAYOUT)
     assert (layout["scrolls"], layout["clipped"]) == (False, [])
     assert layout["smallest"] >= 9.5

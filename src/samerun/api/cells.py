@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import CodeType
 
-from samerun.findings import Finding, Location, Related, Result
+from samerun.findings import Coverage, Finding, Location, Related, Result
 
 
 class Cells:
@@ -42,8 +42,12 @@ class Cells:
             result,
             findings=tuple(map(self._finding, result.findings)),
             checks=tuple(dataclasses.replace(check, reason=self.renamed(check.reason)) for check in result.checks),
+            coverage=tuple(map(self._row, result.coverage)),
             notices=tuple(map(self.renamed, result.notices)),
         )
+
+    def _row(self, row: Coverage) -> Coverage:
+        return dataclasses.replace(row, extent=self.renamed(row.extent), reason=self.renamed(row.reason))
 
     def _finding(self, finding: Finding) -> Finding:
         related = [Related(place, other.label) for other in finding.related if (place := self._place(other.location))]

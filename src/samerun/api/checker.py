@@ -13,6 +13,7 @@ from samerun.api.report import Report
 from samerun.api.shipping import function_command
 from samerun.errors import SamerunError
 from samerun.launch import Command, Launcher, parse_command, script_command
+from samerun.report.wording import conclusion
 from samerun.settings import Settings, load_settings
 
 Function = Callable[..., object]
@@ -68,7 +69,7 @@ class Checker:
         report = self.check(target, args, require_proof=require_proof, **options)
         if report.verdict == "different" or (report.verdict == "unproven" and require_proof):
             codes = dict.fromkeys(finding.code for finding in report.findings if finding.severity != "note")
-            raise AssertionError(f"{report.verdict}: {', '.join(codes) or 'no fault, but no proof'}\n\n{report}")
+            raise AssertionError(f"{report.verdict}: {', '.join(codes) or conclusion(report)}\n\n{report}")
         return report
 
 

@@ -14,7 +14,7 @@ _FRAME = (
 
 
 class Report(Result):
-    """What `check` found. `verdict` is "same", "different" or "unproven"; `findings` and `checks` say why."""
+    """What `check` found. `verdict` is "same", "different" or "unproven"; `findings` and `coverage` say why."""
 
     def __repr__(self) -> str:
         return to_text(self).rstrip()

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from samerun.findings import Finding, Result
-from samerun.report import wording
+from samerun.report import coverage, wording
 from samerun.report.source import places, relative
 from samerun.report.terminal import to_text
 from samerun.report.text import visible
@@ -19,7 +19,9 @@ _LOG_WIDTH = 110
 def to_github(result: Result) -> str:
     lines = [_annotation(finding) for finding in result.findings]
     if result.verdict == "unproven":
-        reasons = [f"{topic}: {text}" for topic, text in wording.coverage(result) if topic != "passed"]
+        doubted = [row for row in coverage.rows(result) if row.status in ("different", "unverified")]
+        reasons = [": ".join(filter(None, [f"{row.parts} ({row.status})", row.details])) for row in doubted]
+        reasons += [f"{topic}: {text}" for topic, text in wording.remarks(result)]
         lines.append(_command("notice", {"title": "samerun: unproven"}, [wording.conclusion(result), *reasons]))
     # The report quotes the user's text, which the runner must not obey. No text contains its own hash.
     report = to_text(result, _LOG_WIDTH)

@@ -19,6 +19,9 @@ def to_json(result: Result) -> str:
             "verdict": result.verdict,
             "findings": [finding_fields(finding) for finding in result.findings],
             "checks": [asdict(check) for check in result.checks],
+            "coverage": [asdict(row) for row in result.coverage],
+            "exhaustive": result.is_exhaustive,
+            "first_steps": [asdict(step) for step in result.first_steps],
             "sides": {
                 "reference": asdict(result.reference) if result.reference else None,
                 "candidate": asdict(result.candidate),

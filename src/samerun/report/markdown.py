@@ -1,12 +1,12 @@
 """A result as Markdown, for an issue or a job summary."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
 from samerun.findings import Finding, Result
-from samerun.report import wording
+from samerun.report import coverage, wording
 from samerun.report.source import Place, places
 from samerun.report.text import code_spans, one_line, visible
 
@@ -26,9 +26,19 @@ def to_markdown(result: Result) -> str:
     )
     for finding in result.findings:
         blocks += _finding(finding)
-    if coverage := wording.coverage(result):
-        blocks += ["### Checks", as_items(coverage)]
+    rows = [(row.parts, row.status, row.details) for row in coverage.rows(result)]
+    blocks += ["### What was compared", _table(("part", "status", "details"), "---", rows)]
+    if steps := coverage.first_steps(result):
+        blocks += [coverage.FIRST_STEPS_CAPTION, _table(coverage.FIRST_STEPS_HEADINGS, "--:", steps)]
+    if remarks := wording.remarks(result):
+        blocks.append(as_items(remarks))
     return "\n\n".join(blocks) + "\n"
+
+
+def _table(headings: Sequence[str], alignment: str, rows: Iterable[Sequence[str]]) -> str:
+    # A table is split at its bars before code spans are read, so a bar needs an escape of its own, even in code.
+    body = [[as_inline(cell).replace("|", "\\|") for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, [alignment] * len(headings), *body))
 
 
 def _finding(finding: Finding) -> Iterator[str]:

@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from samerun.findings import Finding, Result
-from samerun.report import wording
+from samerun.findings import PARTS, Finding, Result
+from samerun.report import coverage, wording
 from samerun.report.source import Place, places
 from samerun.report.text import one_line, readable_width, wrap
 
@@ -21,10 +21,11 @@ _STYLES = {
     "different": "bold red",
     "unproven": "bold yellow",
     "same": "bold green",
-    "failed": "red",
-    "skipped": "yellow",
-    "passed": "green",
 }
+_STATUS_STYLES = {"equal": "green", "different": "red", "unverified": "yellow", "absent": "dim"}
+_STATUS_COLUMN = max(map(len, _STATUS_STYLES)) + 2
+_PART_COLUMN = max(map(len, PARTS)) + 2
+_NARROWEST_DETAILS = 32
 
 
 def to_terminal(result: Result, stream: TextIO) -> str:
@@ -59,12 +60,39 @@ def _lines(result: Result, width: int) -> Iterator[Text]:
     for finding in result.findings:
         yield Text()
         yield from _finding(finding, width)
-    if coverage := wording.coverage(result):
+    if steps := coverage.first_steps(result):
         yield Text()
-    for topic, text in coverage:
-        yield from labelled(Text(f"{topic}:".ljust(9), _STYLES.get(topic, "bold")), text, width)
+        yield from _first_steps(steps, width)
+    yield Text()
+    for row in coverage.rows(result):
+        yield from _row(row, width)
+    if remarks := wording.remarks(result):
+        yield Text()
+    for topic, text in remarks:
+        yield from labelled(Text(f"{topic}: ", "bold"), text, width)
     yield Text()
     yield from labelled(Text(f"{result.verdict}: ", _STYLES[result.verdict]), wording.conclusion(result), width)
+
+
+def _first_steps(steps: list[tuple[str, ...]], width: int) -> Iterator[Text]:
+    yield from map(Text, wrap(coverage.FIRST_STEPS_CAPTION, width))
+    upper, _, lower = zip(*(heading.rpartition(" ") for heading in coverage.FIRST_STEPS_HEADINGS), strict=True)
+    table = [upper, lower, *steps]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for number, cells in enumerate(table):
+        line = "  ".join(cell.rjust(room) for cell, room in zip(cells, widths, strict=True))
+        yield Text(line, "bold" if number < 2 else "")
+
+
+def _row(row: coverage.Row, width: int) -> Iterator[Text]:
+    status = Text.assemble((row.status.ljust(_STATUS_COLUMN), _STATUS_STYLES[row.status]))
+    margin = _STATUS_COLUMN + _PART_COLUMN * (width - _STATUS_COLUMN - _PART_COLUMN >= _NARROWEST_DETAILS)
+    if row.details and _STATUS_COLUMN + len(row.parts) < margin:
+        yield from labelled(Text.assemble(status, (row.parts.ljust(_PART_COLUMN), "bold")), row.details, width)
+        return
+    yield from labelled(status, row.parts, width, style="bold")
+    if row.details:
+        yield from labelled(Text(" " * margin), row.details, width)
 
 
 def _finding(finding: Finding, width: int) -> Iterator[Text]:

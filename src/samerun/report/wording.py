@@ -1,6 +1,7 @@
 """The sentences that every format shares."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from samerun.findings import Finding, Result, Side
 from samerun.report.text import count
@@ -33,55 +34,45 @@ def describe(side: Side) -> str:
     return f"{where}, {count(side.steps, 'step')}, {count(side.samples, 'sample')}, {_ENDINGS[side.ending]}"
 
 
-def coverage(result: Result) -> list[tuple[str, str]]:
-    """What was and was not checked, as (topic, text). A failed check that has a finding speaks through it."""
-    found = {finding.code for finding in result.findings}
-    rules = [check for check in result.checks if check.name != "replay"]
-    lines = []
-    for status in ("failed", "skipped"):
-        by_reason: dict[str, list[str]] = {}
-        for check in rules:
-            if check.status == status and (status == "skipped" or check.name not in found):
-                by_reason.setdefault(check.reason, []).append(check.name)
-        lines += [(status, _with_reason(", ".join(names), reason)) for reason, names in by_reason.items()]
-    if passed := [check.name for check in rules if check.status == "passed"]:
-        lines.append(("passed", ", ".join(passed)))
-    lines += [("replay", _with_reason(check.status, check.reason)) for check in result.checks if check.name == "replay"]
-    return lines + [("notice", notice) for notice in result.notices]
+def remarks(result: Result) -> list[tuple[str, str]]:
+    """Gaps in the records, and how the runs were made, as (topic, text)."""
+    gaps = [("record", check.reason) for check in result.checks if check.name == "record"]
+    return gaps + [("notice", notice) for notice in result.notices]
 
 
 def conclusion(result: Result) -> str:
     """What follows the verdict's one word."""
-    kinds = Counter("accepted finding" if finding.accepted else finding.severity for finding in result.findings)
-    tally = ", ".join(
-        count(kinds[kind], kind) for kind in ("error", "warning", "note", "accepted finding") if kinds[kind]
-    )
+    tally = _tally(result.findings)
+    if result.verdict == "same":
+        return "every part was compared, and none differs" + (f" ({tally})" if tally else "")
     if result.verdict == "different":
-        return tally
-    claim = (
-        "the replay proved the steps equal, and no check found a fault"
-        if result.verdict == "same"
-        else "no error or warning, but " + " and ".join(_doubts(result))
-    )
-    return f"{claim} ({tally})" if tally else claim
+        causes = "this cause" if len(result.findings) == 1 else "these causes"
+        return f"{tally}; {causes}, and nothing else" if result.is_exhaustive else "; ".join([tally, *_doubts(result)])
+    differing = [row for row in result.coverage if row.status == "different"]
+    if not differing:
+        return "; ".join(["no error or warning" + (f" ({tally})" if tally else ""), *_doubts(result)])
+    codes = {code for row in differing for code in row.codes}
+    tolerated = _tally(finding for finding in result.findings if finding.code in codes)
+    claim = f"the runs differ in {_listed([row.part for row in differing])}"
+    claim += f" only by {tolerated}" if tolerated else ""
+    return f"{claim}, and in nothing else" if result.is_exhaustive else "; ".join([claim, *_doubts(result)])
+
+
+def _tally(findings: Iterable[Finding]) -> str:
+    kinds = Counter("accepted finding" if finding.accepted else finding.severity for finding in findings)
+    order = ("error", "warning", "note", "accepted finding")
+    return ", ".join(count(kinds[kind], kind) for kind in order if kinds[kind])
 
 
 def _doubts(result: Result) -> list[str]:
-    rules = [check for check in result.checks if check.name != "replay"]
-    replays = [check for check in result.checks if check.name == "replay"]
     doubts = []
-    if failed := [check.name for check in rules if check.status == "failed"]:
-        doubts.append(f"{_names(failed)} did not pass")
-    if blocked := [check.name for check in rules if check.blocks_proof and check.status != "failed"]:
-        doubts.append(f"{_names(blocked)} could not be checked")
-    if not replays or any(check.status != "passed" or check.blocks_proof for check in replays):
-        doubts.append("the replay did not prove the steps equal")
+    if unverified := [row.part for row in result.coverage if row.status == "unverified"]:
+        is_all = len(unverified) == len(result.coverage)
+        doubts.append("no part was verified" if is_all else f"not verified: {', '.join(unverified)}")
+    if masked := [row.part for row in result.coverage if row.masked]:
+        doubts.append(f"another cause may hide in {_listed(masked)}")
     return doubts
 
 
-def _names(names: list[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else count(len(names), "rule")
-
-
-def _with_reason(subject: str, reason: str) -> str:
-    return f"{subject}: {reason}" if reason else subject
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from samerun.findings import Result
-from samerun.report import wording
+from samerun.report import coverage, wording
 from samerun.report.html.page import render
 from samerun.report.source import places
 
@@ -38,6 +38,7 @@ def to_html(result: Result) -> str:
         findings=findings,
         proof=proof,
         pictures_left_out=room <= 0,
+        coverage=coverage,
         wording=wording,
         places=places,
     )
