@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset
@@ -26,7 +25,7 @@ from samerun.loop import batches, loaders
 from samerun.loop.batches import Batch, Pass
 from samerun.loop.loaders import Collation, Fetch
 from samerun.loop.signals import thread
-from samerun.loop.tensors import tensors_in
+from samerun.loop.tensors import raw_bytes, tensors_in
 from samerun.replay.exchange import Sample, Sampled
 from samerun.replay.inside import census, hand, rows, seeding, shelf, stage
 from samerun.replay.inside.hand import OneSample
@@ -147,7 +146,7 @@ def _note_sampled(reading: _Reading, source: Pass, indices: list[int], length: i
 def _weights_of(loader: Any) -> int | None:
     for sampler in loaders.samplers_of(loader):
         if isinstance(weights := getattr(sampler, "weights", None), Tensor) and weights.numel():
-            return zlib.crc32(np.float16((weights.double() / weights.max()).cpu().tolist()).tobytes())
+            return zlib.crc32(raw_bytes((weights.double() / weights.max()).type(torch.float16)))
     return None
 
 
@@ -162,7 +161,7 @@ def _fetch(call: Call, fetcher: Any, indices: Any, /) -> Any:
     many = getattr(dataset, "__getitems__", None)
     if many and not (indices.one_by_one and indices.ids):
         return fetcher.collate_fn(many(list(indices)))
-    samples = []
+    samples: list[Any] = []
     for place, index in enumerate(indices):
         # A sample that only this side has is left to its own draws, so that it can be found again by its content.
         is_keyed = indices.ids and (indices.ids[0] >= hand.EVALUATED or indices.is_leads)

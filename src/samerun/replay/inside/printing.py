@@ -83,6 +83,11 @@ def _evaluation_goes_on(source: Pass) -> None:
     _last_batch[source] = stage.turn(), len(lines)
 
 
+def _delivered(batch: batches.Batch) -> None:
+    if batch.source is not None:
+        _evaluation_goes_on(batch.source)
+
+
 def _values(value: Any, name: str = "", depth: int = 0) -> Iterator[str]:
     if isinstance(value, Tensor) and value.numel() == 1 and type(value) is Tensor:
         value = value.item()
@@ -110,7 +115,7 @@ def _evaluated(call: Call, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    batches.delivered.connect(lambda batch: batch.source and _evaluation_goes_on(batch.source))
+    batches.delivered.connect(_delivered)
     loaders.pass_ended.connect(_evaluation_goes_on)
     for stream in {sys.stdout, sys.stderr}:
         if isinstance(stream, io.TextIOWrapper):

@@ -68,7 +68,7 @@ def save(series: str, moment: str, name: str, values: Tensor) -> Saved:
 
 def saved(moment: str) -> dict[str, Saved] | None:
     listed = shelf.get_value(moment)
-    return listed and {name: Saved(*fields) for name, fields in listed.items()}  # type: ignore[no-any-return]
+    return listed and {name: Saved(*fields) for name, fields in listed.items()}
 
 
 def assign(tensor: Any, values: Tensor) -> None:

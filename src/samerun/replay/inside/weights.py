@@ -19,6 +19,7 @@ from samerun.inject.frames import Stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import batches, lazy, models, state, steps
 from samerun.loop.batches import feed
+from samerun.loop.identity import ByIdentity
 from samerun.loop.models import Model
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_distributed, is_readable
@@ -35,6 +36,8 @@ class Entry(NamedTuple):
     tensor: Tensor
     kind: str
     stack: Stack = ()
+    # It is a weight of a model that this rank calls.
+    is_used: bool = True
 
 
 Listener = Callable[[Entry, Difference], None]
@@ -50,6 +53,7 @@ _last_resumed = -1
 _reports: collections.Counter[str] = collections.Counter()
 _saves: collections.Counter[int] = collections.Counter()
 _running: dict[str, Entry] = {}
+_followed: ByIdentity[bool] = ByIdentity()
 _own_digests: dict[str, int] = {}
 # Set where other ranks own some tensors and send them after the step, so that its update is only complete later.
 awaited: list[Difference] | None = None
@@ -70,10 +74,9 @@ def held_tensors() -> list[Tensor]:
 
 
 def entries() -> dict[str, Entry]:
-    held = set(map(id, held_tensors()))
-    found = {
-        name: Entry(tensor, "trained" if id(tensor) in held else "weight") for name, tensor in parameters().items()
-    }
+    held, named = set(map(id, held_tensors())), parameters()
+    found = {name: Entry(tensor, "trained") for name, tensor in named.items() if id(tensor) in held}
+    used = set(map(id, named.values()))
     kept = [one for one in state.kept(held) if is_readable(one.tensor) and one.tensor.layout is torch.strided]
     is_new = [one for one in kept if one.kind == "copy" and stage.report.kinds.get(one.name) != "copy"]
     following = state.follows_weights(is_new) if is_new and stage.told.lead else set()
@@ -85,7 +88,7 @@ def entries() -> dict[str, Entry]:
         elif kind == "buffer" and isinstance(one.module, nn.modules.batchnorm._NormBase):
             kind = "running"
         if kind != "loose" or stage.told.traced_turn is not None:
-            found[one.name] = Entry(one.tensor, kind, one.stack)
+            found[one.name] = Entry(one.tensor, kind, one.stack, id(one.tensor) in used)
     return found
 
 
@@ -166,7 +169,7 @@ def _note_start(name: str, entry: Entry, own: Tensor, theirs: Tensor) -> None:
 
 def _start(moment: str, tensors: dict[str, Entry]) -> None:
     theirs = {} if stage.told.lead else {name: saved for name, (_, saved) in leads(moment).items()}
-    for name, (tensor, kind, _) in tensors.items():
+    for name, (tensor, kind, *_) in tensors.items():
         if name not in latest and (initialiser := seeding.initialiser_of(tensor)):
             stage.report.initialisers[name] = initialiser
         if kind != "trained":
@@ -189,7 +192,7 @@ def _start_model(model: Model, training: bool) -> None:
         return
     is_first, _started[model.key] = model.key not in _started, training
     # A model that is first called late has been followed since it was built.
-    if position().steps and any(f"{model.key}/{held.name}" in latest for held in tensors):
+    if position().steps and any(held.tensor in _followed for held in tensors):
         return
     found = {
         f"{model.key}/{held.name}": Entry(
@@ -228,6 +231,8 @@ def begin_turn() -> None:
             _note_moved(entry, difference)
 
     found = entries()
+    for entry in found.values():
+        _followed[entry.tensor] = True
     _running.clear()
     _running.update({name: entry for name, entry in found.items() if entry.kind == "running"})
     follow(f"before {turn}", found, differs)
@@ -236,9 +241,8 @@ def begin_turn() -> None:
 def _note_moved(entry: Entry, difference: Difference) -> None:
     name = difference.name
     # Ranks but the first often leave a copy that they never use as it was built, and DDP sends them its buffers.
-    is_used = entry.kind == "trained" or (entry.kind == "weight" and name.partition("/")[0] in _started)
     is_rounding = difference.error <= 2**-22 * difference.size + 1e-4 * difference.reference
-    if (stage.rank() == 0 or is_used) and not is_rounding and _reports[name] < _MOST_REPORTS_OF_A_TENSOR:
+    if (stage.rank() == 0 or entry.is_used) and not is_rounding and _reports[name] < _MOST_REPORTS_OF_A_TENSOR:
         _reports[name] += 1
         stage.report.moved.append(Moved(stage.turn(), entry.kind, difference, stage.here(entry.stack)))
 

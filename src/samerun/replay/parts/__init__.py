@@ -34,3 +34,8 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 def some(names: list[str]) -> str:
     return ", ".join(map(short, names[:2])) + (f" and {len(names) - 2:,} more" if len(names) > 2 else "")
+
+
+def either(first_is_own: object, first: str, second: str) -> tuple[str, str]:
+    """Two states, as the candidate's and the reference's."""
+    return (first, second) if first_is_own else (second, first)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samerun.record.replayed import Gap, relative
-from samerun.replay.parts import Outcome, counted, some, state
+from samerun.replay.parts import Outcome, either, counted, some, state
 from samerun.replay.trial import Fact, Trial
 
 # A limit that is only there to get the norm back.
@@ -96,7 +96,7 @@ def holdings(trial: Trial) -> list[Gap]:
 
     for fact in trial.facts("frozen", lopsided):
         names = lopsided(fact)
-        states = ("frozen", "trained")[:: 1 if names[0] in _names(fact.own) else -1]
+        states = either(names[0] in _names(fact.own), "frozen", "trained")
         gaps.append(
             Gap(
                 "frozen",
@@ -114,7 +114,7 @@ def holdings(trial: Trial) -> list[Gap]:
     is_shared = len(set(map(frozenset, held))) > 1
     for fact in trial.facts("unheld", lambda fact: not is_shared and _names(fact.own) != _names(fact.theirs)):
         names = sorted(_names(fact.own) ^ _names(fact.theirs))
-        states = ("in no optimizer", "updated")[:: 1 if names[0] in _names(fact.own) else -1]
+        states = either(names[0] in _names(fact.own), "in no optimizer", "updated")
         topic: Any = "stale" if trial.facts("stale", lambda stale: any(stale.own)) else "optimizer"
         what = f"{some(names)} {'is' if len(names) == 1 else 'are'}"
         gaps.append(Gap(topic, what, *states, fact.turn, trial.place("optimizer"), None, fact.rank, names))
@@ -131,7 +131,7 @@ def _updates(trial: Trial) -> list[Gap]:
     if own.optimizer != theirs.optimizer:
         return [Gap("optimizer", "the rule is", own.optimizer, theirs.optimizer, step.index, at, names=names)]
     if bool(own.remembered) != bool(theirs.remembered):
-        states = ("empty", "kept")[:: -1 if own.remembered else 1]
+        states = either(own.remembered, "kept", "empty")
         return [Gap("optimizer", "the optimizer's state is", *states, step.index, at, names=names)]
     differing = [tensor for tensor in step.updates if tensor.differs]
     sizes = [math.hypot(*(getattr(tensor, side) for tensor in differing)) for side in ("own", "reference")]

@@ -5,7 +5,7 @@ import math
 from samerun.record.replayed import Gap, Topic
 from samerun.replay.exchange import Start
 from samerun.replay.localisation import location
-from samerun.replay.parts import Outcome, counted, short, some
+from samerun.replay.parts import Outcome, either, counted, short, some
 from samerun.replay.trial import Trial
 
 _ROUNDING = 1e-5
@@ -62,7 +62,7 @@ def compare(trial: Trial) -> Outcome:
     for fact in trial.facts("ties"):
         own, theirs = ({tuple(pair) for value in side for pair in value} for side in (fact.own, fact.theirs))
         name, first = min(own ^ theirs)
-        states = ("separate", "one tensor")[:: 1 if (name, first) in theirs else -1]
+        states = either((name, first) in theirs, "separate", "one tensor")
         gaps.append(Gap("ties", f"{short(name)} and {short(first)} are", *states, fact.turn, names=[name, first]))
     drawn = sum(start.kind == "trained" and not start.error <= _ROUNDING for start in trial.candidate[0].starts)
     tensors = {tensor.name for step in trial.steps for tensor in step.gradients}

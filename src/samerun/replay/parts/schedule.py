@@ -3,7 +3,7 @@
 from samerun.evidence.schedules import pairs
 from samerun.record.replayed import Gap
 from samerun.record.run import Runs
-from samerun.replay.parts import Outcome, counted
+from samerun.replay.parts import Outcome, either, counted
 from samerun.replay.parts.optimizer import setting_gap, unequal_settings
 from samerun.replay.trial import Fact, Trial
 
@@ -20,7 +20,7 @@ def _mode(trial: Trial, fact: Fact) -> Gap:
     own = next(set(value) for value in fact.own if value not in fact.theirs)
     names = sorted(own ^ set(fact.theirs[-1]))
     which = f"`{names[0] or 'the model'}`" + (f" and {len(names) - 1:,} more layers run" if names[1:] else " runs")
-    modes = ("in evaluation mode", "in training mode")[:: 1 if names[0] in own else -1]
+    modes = either(names[0] in own, "in evaluation mode", "in training mode")
     when = "without gradients" if fact.key.endswith(" without gradients") else "in training"
     return Gap(
         "mode", f"{when}, {which}", *modes, fact.turn, trial.place(f"set {fact.key}") or fact.at, fact.at, fact.rank
@@ -46,7 +46,7 @@ def _plateau(trial: Trial) -> list[Gap]:
             other for other in trial.unequal_facts if other.key.startswith("plateau step") and other.turn == fact.turn
         ]
         fewer = int(fact.key.rpartition(" ")[2]) - 1
-        counts = (counted(fewer + len(now), "time"), counted(fewer, "time"))[:: 1 if fact.own else -1]
+        counts = either(fact.own, counted(fewer + len(now), "time"), counted(fewer, "time"))
         return [Gap("pace", "for each value of its metric, the scheduler is stepped", *counts, fact.turn, fact.at)]
     return []
 
