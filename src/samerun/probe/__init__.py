@@ -8,7 +8,9 @@ from typing import Any
 from samerun.inject.imports import when_imported
 from samerun.inject.intercept import together
 
-_PARTS = ("collectives", "replicated", "weights", "samples", "draws", "steps", "graphs", "evaluation", "ending")
+_PARTS = (
+    "collectives", "replicated", "weights", "samples", "draws", "steps", "graphs", "signatures", "evaluation", "ending",
+)  # fmt: skip
 
 
 def install(options: Mapping[str, Any]) -> None:

@@ -188,6 +188,14 @@ class NewGraph:
 
 
 @dataclass
+class Change:
+    """Under `check`: at the step with index `step`, the part `what` of its signature differs from the last one seen."""
+
+    step: int
+    what: str
+
+
+@dataclass
 class Pass:
     """One iteration over a loader. `length` and `dataset` describe the data set behind any Subset."""
 
@@ -302,6 +310,9 @@ class Skim:
     unread_stream: bool = False
     schedule_doubt: str = ""
     gave_up: str = ""
+    # The wall time of the real steps before it, and the `time.time()` at which it began.
+    trained_seconds: float = 0.0
+    began: float = 0.0
 
 
 @dataclass
@@ -386,6 +397,6 @@ class Status:
 
 Event = (
     Process | Site | Group | Parallel | Replicated | Model | Optimizer | Scheduler | Step | Detail
-    | Backward | NewGraph | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
+    | Backward | NewGraph | Change | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
     | Checkpoint | Moment | Note | End
 )  # fmt: skip

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from samerun.inject.intercept import Call, Layer, intercept
-from samerun.loop.batches import feed
+from samerun.loop.batches import feed, rows_of
 from samerun.loop.models import is_transparent, model_of
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import tensors_in
+from samerun.probe import signatures
 from samerun.skim.copies import rebuilt
 from samerun.skim.session import Session
 
@@ -48,9 +49,13 @@ class _Forwards:
         mode = mode_of(module)
         if not all(mode[1:]) and (self.session.may_evaluate or mode not in self.routine):
             self.evaluating = module
+            signatures.attend()
             return call(module, *args, **kwargs)
         if any(source.queue for source in feed().passes):
             feed().forward([tensor for _, tensor in tensors_in((args, kwargs))], training=all(mode[1:]))
+        if mode[1] and (real_steps := self.session.real_steps) is not None and real_steps.has_no_loader:
+            given = [tensor for _, tensor in tensors_in((args, kwargs)) if not tensor.requires_grad]
+            self.session.has_loose_batch |= bool(rows_of(given))
         # Seen as a call from within another module, it is of no interest to the probe.
         thread.module_depth += 1
         try:
@@ -105,6 +110,6 @@ def _round_the_wrapper(call: Call, wrapper: Any, /, *args: Any, **kwargs: Any) -
 
 def take_over(session: Session, routine: set[Mode]) -> None:
     forwards = _Forwards(session, routine)
-    intercept("torch.nn:Module._call_impl", Layer.SKIM, forwards.before_the_probe)
+    session.replace("torch.nn:Module._call_impl", forwards.before_the_probe)
     intercept("torch.nn:Module._call_impl", Layer.REPLAY, forwards.behind_the_probe)
-    intercept("torch.nn.parallel.distributed:DistributedDataParallel.forward", Layer.SKIM, _round_the_wrapper)
+    session.replace("torch.nn.parallel.distributed:DistributedDataParallel.forward", _round_the_wrapper)

@@ -1,10 +1,12 @@
 """Leaps over steps that would all do the same: to the end of a plain loop's pass, or within a framework's loop."""
 
+import threading
 from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
 from samerun.loop.batches import Pass
+from samerun.loop.signals import position
 from samerun.probe.recorder import recorder
 from samerun.skim import control_flow, framework_loops
 from samerun.skim.framework_loops import FrameworkLoop
@@ -33,15 +35,18 @@ class _RunUp:
 
 
 class PlainLeaps:
-    """Ends a pass of `for batch in loader` after a few batches."""
+    """Ends a pass of `for batch in loader` after a few batches, or moves it on to just before the next real steps."""
 
-    def __init__(self, routine: Routine, readings: Readings) -> None:
-        self._routine = routine
+    def __init__(self, session: Session, routine: Routine, readings: Readings) -> None:
+        self._session, self._routine = session, routine
         readings.repeating.connect(self._before_batch)
 
     def _before_batch(self, reading: Reading, source: Pass) -> None:
         if reading.run_up is None:
-            regular = _is_long(source) and control_flow.reads_to_the_end(source.loader)
+            # A thread that reads ahead keeps no pace with the steps, so the ranks would not vote at the same ones.
+            if threading.current_thread() is not threading.main_thread():
+                return
+            regular = reading.batches_left() >= _FEWEST_BATCHES and control_flow.reads_to_the_end(source.loader)
             reading.run_up = _RunUp(regular, control_flow.counters() if regular else {}, recorder().status.collectives)
             self._routine.watched = reading.run_up.turns
         run_up: _RunUp = reading.run_up
@@ -52,16 +57,10 @@ class PlainLeaps:
             return
         run_up.decided, self._routine.watched = True, None
         able = run_up.regular and run_up.turns.are_alike and run_up.counters == control_flow.counters()
-        if (run_up.collectives == recorder().status.collectives or self._routine.is_agreed(able)) and able:
-            self._routine.repeat(run_up.turns, reading.skip_the_rest())
-            raise StopIteration
-
-
-def _is_long(source: Pass) -> bool:
-    try:
-        return len(source.loader) - source.delivered >= _FEWEST_BATCHES
-    except TypeError:
-        return False
+        # One turn is kept for the batch that is being asked for.
+        most = run_up.turns.within(self._session.free_steps()) - 1 if able else 0
+        if (run_up.collectives == recorder().status.collectives or self._routine.is_agreed(most)) and most > 0:
+            self._routine.repeat(run_up.turns, reading.skip_at_most(most))
 
 
 class FrameworkLeaps:
@@ -74,11 +73,15 @@ class FrameworkLeaps:
         self._session, self._routine, self._readings = session, routine, readings
         self._follow(loop)
         session.step_begins.connect(self._before_step)
+        session.fell_asleep.connect(self._watch_afresh)
 
     def _follow(self, loop: FrameworkLoop) -> None:
         self._loop, self._is_steered = loop, loop.is_steered()
-        self._pause = self._countdown = _WATCHED_TURNS
         self._evaluations: set[int] = set()
+        self._watch_afresh()
+
+    def _watch_afresh(self) -> None:
+        self._pause = self._countdown = _WATCHED_TURNS
 
     def _before_step(self, optimizer: Optimizer) -> None:
         if not self._loop.steps(optimizer):
@@ -90,7 +93,7 @@ class FrameworkLeaps:
             assert routine.watched is not None
             turns, routine.watched = routine.watched, None
             is_free = turns.are_alike and not self._is_steered and self._loop == framework_loops.running()
-            steps = self._free_steps() if is_free else 0
+            steps = self._free_steps(turns) if is_free else 0
             leaps = routine.is_agreed(steps) and steps > 0
             if leaps:
                 self._leap(turns, steps)
@@ -101,14 +104,16 @@ class FrameworkLeaps:
             routine.watched.actions.append([])
         self._countdown -= 1
 
-    def _free_steps(self) -> int:
+    def _free_steps(self, turns: Turns) -> int:
         loop, reading = self._loop, self._readings.latest
-        limits = [loop.steps_left()]
+        limits = [loop.steps_left(), turns.within(self._session.free_steps())]
         if loop.reads_a_stream():
             # Where a stream ends is then never seen, so it is only leapt over where it could not be read in time.
-            if not (self._session.event.unread_stream or loop.steps_to_end() > _STEPS_A_SECOND * self._session.seconds):
+            if not (
+                self._session.event.unread_stream or self._steps_wanted() > _STEPS_A_SECOND * self._session.seconds
+            ):
                 return 0
-        elif reading is not None and reading.repeated:
+        elif reading is not None and reading.is_repeating:
             limits.append(reading.batches_left() // loop.accumulation)
         else:
             return 0
@@ -119,6 +124,10 @@ class FrameworkLeaps:
                 limits.append(ahead)
         steps = min(limits) - _MARGIN
         return int(steps) if _FEWEST_STEPS <= steps < float("inf") else 0
+
+    def _steps_wanted(self) -> int:
+        steps, real_steps = self._loop.steps_to_end(), self._session.real_steps
+        return steps if real_steps is None else min(steps, real_steps.last_start - position().steps)
 
     def _leap(self, turns: Turns, steps: int) -> None:
         if not self._loop.reads_a_stream():

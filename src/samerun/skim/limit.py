@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
+from torch.optim import Optimizer
 
 from samerun.inject.intercept import together
-from samerun.loop import models, steps
+from samerun.loop import batches, loaders, models, steps
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_distributed, is_sharded
 from samerun.probe import collectives, ending
 from samerun.probe.recorder import recorder
 from samerun.record import schema
-from samerun.skim import agreement, forwards, framework_loops, leaps, updates
+from samerun.skim import agreement, forwards, framework_loops, gradients, leaps, updates
 from samerun.skim.reading import Readings
 from samerun.skim.routine import Routine
 from samerun.skim.session import Session
+from samerun.skim.waking import RealSteps
 
 _FEWEST_STEPS = 4
 # Ranks that reduce their gradients are at most a step apart, so all hear of a proposal before its step.
@@ -32,17 +34,22 @@ class Limits:
     """Real training ends after `samples` or `train_seconds`. With no `skim_seconds`, the process stands still there."""
 
     folder: str
-    samples: int
-    train_seconds: float
     skim_seconds: float
+    samples: int = 0
+    train_seconds: float = 0
     # Those that run, where that is not all.
     ranks: list[int] | None = None
+    # In place of `samples` and `train_seconds`: the half-open ranges of steps that are real, the first from step 0.
+    real_steps: list[list[int]] | None = None
 
 
 class _Watch:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.began: tuple[float, float] | None = None
+        self.first_forward: float | None = None
+        self.real_steps = None if limits.real_steps is None else RealSteps(limits.real_steps)
+        self.stays_real = False
         self.proposal: str | None = None
         self.joined = False
         self.trains_until: float | None = None
@@ -51,6 +58,8 @@ class _Watch:
 
     def forward(self, forward: steps.Forward) -> None:
         self.modes.add(forwards.mode_of(forward.module))
+        if self.first_forward is None and forward.with_gradients:
+            self.first_forward = time.monotonic()
 
     def wrapper(self, wrapper: nn.Module) -> None:
         self.joined |= getattr(vars(wrapper).get("_join_config"), "enable", False)
@@ -58,8 +67,7 @@ class _Watch:
     def step(self) -> None:
         if recorder().off or Session.current is not None:
             return
-        self.steps_with.update(self.modes)
-        self.modes.clear()
+        self._count_modes()
         cause = self._cause()
         if thread.replica is not None:
             if cause:
@@ -71,6 +79,27 @@ class _Watch:
             step, cause = self.proposal.split()
             if position().steps >= int(step):
                 self._take_over(late=position().steps > int(step), slow=cause == "time")
+
+    def step_in_range(self, optimizer: Optimizer) -> None:
+        real = self.real_steps
+        if real is None or self.stays_real or recorder().off or thread.replica is not None:
+            return
+        self._count_modes()
+        real.note_step(optimizer)
+        real.note_held_batches()
+        if position().steps >= real.start:
+            return
+        if obstacle := _obstacle(self.joined) if self.limits.skim_seconds else "no time was given to it":
+            self.stays_real = True
+            recorder().note("skim", f"The steps between the real ones were not skimmed: {obstacle}.")
+        elif Session.current is None:
+            self._begin(slow=False)
+        else:
+            Session.current.settle()
+
+    def _count_modes(self) -> None:
+        self.steps_with.update(self.modes)
+        self.modes.clear()
 
     def _cause(self) -> str | None:
         here, now = position(), (time.thread_time(), time.monotonic())
@@ -108,7 +137,13 @@ class _Watch:
             return
         if obstacle := "the ranks do not keep in step" if late else _obstacle(self.joined):
             _stop(obstacle)
-        session = Session(schema.Skim(position().steps, slow), Path(self.limits.folder), self.limits.skim_seconds)
+        self._begin(slow)
+
+    def _begin(self, slow: bool) -> None:
+        now = time.monotonic()
+        first = self.first_forward or (self.began[1] if self.began else now)
+        event = schema.Skim(position().steps, slow, trained_seconds=now - first, began=time.time())
+        session = Session(event, Path(self.limits.folder), self.limits.skim_seconds, self.real_steps)
         usual = {mode for mode, count in self.steps_with.items() if count >= _ROUTINE_SHARE * position().steps}
         with together():
             forwards.take_over(session, usual)
@@ -117,7 +152,8 @@ class _Watch:
             if loop := framework_loops.running():
                 leaps.FrameworkLeaps(session, routine, readings, loop)
             else:
-                leaps.PlainLeaps(routine, readings)
+                leaps.PlainLeaps(session, routine, readings)
+        session.settle()
 
 
 def _is_lazy() -> bool:
@@ -149,5 +185,11 @@ def install(limits: Limits) -> None:
     watch = _Watch(limits)
     steps.forward_begins.connect(watch.forward)
     steps.wrapper_called.connect(watch.wrapper)
-    steps.step_counted.connect(watch.step)
+    if watch.real_steps is None:
+        steps.step_counted.connect(watch.step)
+    else:
+        updates.real_step_returned.connect(watch.step_in_range)
+        loaders.pass_begun.connect(watch.real_steps.note_pass)
+        batches.trained.connect(watch.real_steps.note_trained)
+        steps.gradients_ready.connect(gradients.note_used)
     updates.install()

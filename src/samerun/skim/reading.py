@@ -5,15 +5,18 @@ import itertools
 import weakref
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import batches, loaders
 from samerun.loop.batches import Batch, Pass, feed
-from samerun.loop.signals import Signal
+from samerun.loop.signals import Signal, position
 from samerun.probe.samples import is_recorded
+from samerun.skim import workers
 from samerun.skim.copies import rebuilt
-from samerun.skim.session import Session
+from samerun.skim.session import Session, is_near
+from samerun.skim.waking import RealSteps
 
 # Enough of a pass to tell its order from another's.
 _OPENING_BATCHES = 4
@@ -26,7 +29,10 @@ class Reading:
 
     def __init__(self, session: Session) -> None:
         self.batch: Any = None
-        self.batches = self.samples = self.repeated = 0
+        self.batches = self.samples = self.repeated = self.batch_size = 0
+        self.is_repeating = self.rests_workers = self.was_leapt_within = False
+        # The step at which the last batch was fetched, unless it was a repeated one.
+        self.fetched_at: int | None = None
         # Kept here for whoever listens to `Readings.repeating`.
         self.run_up: Any = None
         self._session = session
@@ -34,25 +40,26 @@ class Reading:
         self._length = self._read = 0
 
     def start_repeating(self, iterator: Any) -> None:
+        self.is_repeating, self.fetched_at, self.run_up = True, None, None
         given_to_workers = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
         self._indices = itertools.chain(range(given_to_workers), iterator._sampler_iter)
         with contextlib.suppress(TypeError):
             self._length, self._read = len(iterator), iterator._num_yielded
 
-    def repeat(self) -> Any:
+    def advance(self) -> None:
         next(self._indices)
         self.repeated += 1
-        return rebuilt(self.batch, _itself)
 
     def batches_left(self) -> int:
         return self._length - self._read - self.repeated
 
     def skip(self, count: int) -> None:
+        self.was_leapt_within = True
         if self._consume(count) < count:
             self._session.give_up("the sampler ends before its length")
 
-    def skip_the_rest(self) -> int:
-        if (count := self._consume(self._length + 1)) > self._length:
+    def skip_at_most(self, most: float) -> int:
+        if (count := self._consume(int(min(most, self._length + 1)))) > self._length:
             self._session.give_up("the sampler goes on beyond its length")
         return count
 
@@ -73,6 +80,7 @@ class Readings:
         self._loops = {(source.built_at, source.iterated_at) for source in feed().passes}
         intercept(f"{_TORCH}:_BaseDataLoaderIter.__next__", Layer.SKIM, self._next)
         loaders.pass_begun.connect(self._begun)
+        loaders.pass_ended.connect(self._ended)
         batches.delivered.connect(self._delivered)
 
     def _of(self, source: Pass) -> Reading:
@@ -85,15 +93,43 @@ class Readings:
         if "trained" in source.uses:
             self.latest = reading
         self._session.keep_bounds()
-        if not reading.repeated:
+        if (real_steps := self._session.real_steps) is not None:
+            return self._next_between_ranges(call, iterator, reading, source, real_steps)
+        if not reading.is_repeating:
             if not _can_repeat(reading, source, iterator):
-                batch = call(iterator)
-                reading.batch, reading.batches = rebuilt(batch, _itself), reading.batches + 1
-                return batch
+                return _fetch(call, iterator, reading)
             reading.start_repeating(iterator)
+        self._advance(reading, source)
+        return rebuilt(reading.batch, _itself)
+
+    def _advance(self, reading: Reading, source: Pass) -> None:
         feed().asking(source)
         self.repeating(reading, source)
-        return reading.repeat()
+        reading.advance()
+
+    def _next_between_ranges(self, call: Call, iterator: Any, reading: Reading, source: Pass, real: RealSteps) -> Any:
+        if "trained" in source.uses and reading.fetched_at is not None:
+            real.note_steps_between_batches(position().steps - reading.fetched_at)
+        if is_near() or not _can_repeat(reading, source, iterator):
+            if reading.rests_workers:
+                workers.resume(iterator)
+            reading.is_repeating = reading.rests_workers = False
+            return _fetch(call, iterator, reading)
+        if not reading.is_repeating:
+            reading.rests_workers = True
+            if workers.are_busy(iterator):
+                with workers.given_no_more(iterator):
+                    return _fetch(call, iterator, reading)
+            reading.start_repeating(iterator)
+        self._advance(reading, source)
+        # New tensor objects, since that is how batches in a queue are told apart.
+        data = rebuilt(reading.batch, Tensor.detach if real.batches_held else _itself)
+        if (fetches := getattr(loaders._sources[iterator], "fetches", None)) is not None:
+            # A framework's loader pairs what it passes on with the fetches, in order.
+            fetches.append(None)
+        elif real.batches_held:
+            feed().deliver(Batch(reading.batch_size, source), data)
+        return data
 
     def _begun(self, source: Pass) -> None:
         loop = source.built_at, source.iterated_at
@@ -101,16 +137,30 @@ class Readings:
             self._session.amend(unrecorded_loader=True)
         self._loops.add(loop)
 
+    def _ended(self, source: Pass) -> None:
+        # After a leap, Trainer asks for more batches than its last step has. That must not look like leaving them.
+        if self._of(source).was_leapt_within:
+            source.iterator = None
+
     def _delivered(self, batch: Batch) -> None:
         assert batch.source is not None
         reading = self._of(batch.source)
-        reading.samples += batch.size
+        reading.samples, reading.batch_size = reading.samples + batch.size, batch.size
         self._session.may_evaluate = "trained" not in batch.source.uses
-        # The generators are no longer where the real run would have them.
-        batch.notes.pop("draws", None)
-        if reading.repeated and not batch.notes:
+        if not is_near():
+            # The generators are no longer where the real run would have them.
+            batch.notes.pop("draws", None)
+        # Where the script holds batches for later steps, a real one would be taken for the repeated one before it.
+        keeps_its_place = self._session.real_steps is not None and self._session.real_steps.batches_held
+        if reading.repeated and not batch.notes and not keeps_its_place:
             # A framework's loader has passed on a repeated batch.
             batch.source.queue.pop()
+
+
+def _fetch(call: Call, iterator: Any, reading: Reading) -> Any:
+    batch = call(iterator)
+    reading.batch, reading.batches, reading.fetched_at = rebuilt(batch, _itself), reading.batches + 1, position().steps
+    return batch
 
 
 def _itself(tensor: Any) -> Any:

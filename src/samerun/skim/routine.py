@@ -1,12 +1,14 @@
 """What a loop does to optimizers and schedulers in each turn: watched for a few turns, then done for many at once."""
 
 import itertools
+import math
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.steps import rates_of
+from samerun.probe import signatures
 from samerun.skim import agreement
 from samerun.skim.session import Session
 
@@ -29,6 +31,11 @@ class Turns:
         first = self.actions[0]
         steps_once = any(isinstance(action, Optimizer) for action in first) and len(set(first)) == len(first)
         return steps_once and not self.by_hand and all(actions == first for actions in self.actions)
+
+    def within(self, steps: float) -> float:
+        """How many whole turns fit into so many steps."""
+        each = sum(isinstance(action, Optimizer) for action in self.actions[0])
+        return steps if math.isinf(steps) else max(steps // each, 0)
 
     def note(self, action: Any, optimizer: Optimizer) -> None:
         self.actions[-1].append(action)
@@ -77,6 +84,7 @@ class Routine:
             for action in actions:
                 session.step(action) if action in optimizers else action.step()
             times -= unseen + 1
+        signatures.attend()
         if not session.event.leapt:
             session.amend(leapt=True)
 

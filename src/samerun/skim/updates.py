@@ -9,28 +9,30 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from samerun.inject.intercept import Call, Layer, intercept
-from samerun.loop import models
 from samerun.loop.batches import feed
-from samerun.probe import evaluation
+from samerun.loop.signals import Signal, position
+from samerun.probe import evaluation, signatures
+from samerun.probe.recorder import options
+from samerun.skim.gradients import Zeros
 from samerun.skim.session import Session
+
+# After every listener of `step_counted`.
+real_step_returned: Signal[[Optimizer]] = Signal()
 
 
 class _Backwards:
-    """Scripts reduce, scale and log their gradients, so there are some: zeros."""
-
-    def __init__(self) -> None:
-        held = [held.tensor for model in models.known_models() for held in model.tensors() if held.is_parameter]
-        self.gradients = [(tensor, torch.zeros_like(tensor)) for tensor in held if tensor.requires_grad]
-        for tensor, gradient in self.gradients:
-            tensor.grad = gradient
+    def __init__(self, session: Session) -> None:
+        self.session, self.zeros = session, Zeros(session)
 
     def __call__(self, call: Call, /, *args: Any, **kwargs: Any) -> None:
-        if any(source.queue for source in feed().passes):
-            feed().backward()
+        fed = feed()
+        loose_batches = fed.loose_batches
+        if any(source.queue for source in fed.passes):
+            fed.backward()
+        if self.session.has_loose_batch:
+            fed.loose_batches, self.session.has_loose_batch = loose_batches + 1, False
         evaluation.close_window()
-        for tensor, gradient in self.gradients:
-            if tensor.grad is None:
-                tensor.grad = gradient
+        self.zeros.fill()
 
 
 def _nothing(call: Call, /, *args: Any, **kwargs: Any) -> None:
@@ -59,15 +61,27 @@ class _Missing:
         return None
 
 
+def _real_step(step: Call, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not real_step_returned.listeners:
+        return step(optimizer, *args, **kwargs)
+    before, is_outermost = position().steps, not position().stepping
+    result = step(optimizer, *args, **kwargs)
+    if is_outermost and position().steps > before:
+        real_step_returned(optimizer)
+    return result
+
+
 def _hook_step(call: Call, step: Call, /) -> Call:
     hooked: Call = call(step)
 
     @functools.wraps(hooked)
     def skimmed(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        if (session := Session.current) is None:
-            return hooked(optimizer, *args, **kwargs)
+        if (session := Session.current) is None or not session.skips_updates:
+            return _real_step(hooked, optimizer, args, kwargs)
         closure = args[0] if args else kwargs.get("closure")
         loss = closure() if callable(closure) else None
+        if options.checking:
+            signatures.skimmed_step(optimizer)
         session.step_begins(optimizer)
         session.stepping(optimizer)
         session.step(optimizer)
@@ -82,12 +96,13 @@ def install() -> None:
 
 
 def take_over(session: Session) -> None:
-    intercept("torch.autograd:backward", Layer.SKIM, _Backwards())
-    intercept("torch.autograd:grad", Layer.SKIM, _no_gradients)
-    intercept("torch.optim:Optimizer.zero_grad", Layer.SKIM, _nothing)
-    intercept("torch.nn:Module.zero_grad", Layer.SKIM, _nothing)
-    intercept("torch.nn.utils.clip_grad:clip_grad_norm_", Layer.SKIM, _no_norm)
-    intercept("torch.nn.utils.clip_grad:_get_total_norm", Layer.SKIM, _no_norm)
-    intercept("torch.nn.utils.clip_grad:_clip_grads_with_norm_", Layer.SKIM, _nothing)
-    intercept("torch.nn.utils.clip_grad:clip_grad_value_", Layer.SKIM, _nothing)
-    intercept("importlib.util:find_spec", Layer.SKIM, _Missing())
+    session.fell_asleep.connect(signatures.skimming_begins)
+    session.replace("torch.autograd:backward", _Backwards(session))
+    session.replace("torch.autograd:grad", _no_gradients)
+    session.replace("torch.optim:Optimizer.zero_grad", _nothing)
+    session.replace("torch.nn:Module.zero_grad", _nothing)
+    session.replace("torch.nn.utils.clip_grad:clip_grad_norm_", _no_norm)
+    session.replace("torch.nn.utils.clip_grad:_get_total_norm", _no_norm)
+    session.replace("torch.nn.utils.clip_grad:_clip_grads_with_norm_", _nothing)
+    session.replace("torch.nn.utils.clip_grad:clip_grad_value_", _nothing)
+    session.replace("importlib.util:find_spec", _Missing())
