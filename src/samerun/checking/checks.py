@@ -13,6 +13,7 @@ from samerun.checking.failures import failure
 from samerun.checking.observing import Observed, observe
 from samerun.checking.patching import with_patch
 from samerun.checking.restarting import restart
+from samerun.checking.restoring import with_the_batch_restored
 from samerun.checking.results import conclude
 from samerun.errors import SamerunError
 from samerun.evidence import xla_replicas
@@ -53,7 +54,7 @@ def check(
 
 
 def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
-    return examine(workspace, reference, candidate)[0]
+    return with_the_batch_restored(workspace, reference, candidate, *examine(workspace, reference, candidate), examine)
 
 
 def _compare_cured(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:

@@ -1,14 +1,12 @@
 """`check --fix` and `run --fix`."""
 
-import contextlib
 import dataclasses
 import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -46,8 +44,8 @@ def _with(setup: Setup, options: Options) -> Setup:
 def check_cured(workspace: Workspace, setups: Sequence[Setup], examine: Examine) -> Result:
     """Observe both sides as they are, and then check them cured, again while that shows more that can be cured."""
     keep = workspace.settings.keep
-    with _settings(workspace, keep=None):
-        with _settings(workspace, replay=False):
+    with workspace.changed(keep=None):
+        with workspace.changed(replay=False):
             result, runs = examine(workspace, *setups)
         before = _alarms(result)
         plans = [remedy_options(runs, {*remedies.SAFE, *before}, setup.name) for setup in setups]
@@ -93,16 +91,6 @@ def _extend(plan: Options, runs: Runs, remaining: Collection[str]) -> bool:
     plan["measured"].update({key: measured[key] for key in ("scale", "unsynced", "batch") if measured.get(key)})
     plan["codes"] = [*plan["codes"], *new]
     return True
-
-
-@contextlib.contextmanager
-def _settings(workspace: Workspace, **changes: Any) -> Iterator[None]:
-    settings = workspace.settings
-    workspace.settings = dataclasses.replace(settings, **changes)
-    try:
-        yield
-    finally:
-        workspace.settings = settings
 
 
 def _alarms(result: Result) -> list[str]:

@@ -70,13 +70,10 @@ class Diagnosis:
         whole, turn = self.whole, self.turn
         held = [gap for gap in optimizer.holdings(whole) if (gap.step or 0) <= turn]
         tied = [Gap("ties", "", "", "", turn)] if whole.facts("ties", lambda fact: fact.turn <= turn) else []
-        used = [(rank, one) for rank, one in state.moved(whole, "weight", "buffer") if one.turn == turn]
         # A teacher runs before the first forward pass that trains, and so before it is given the reference's values.
-        stale = (
-            [state.movement(used)]
-            if used and self.plan.same_layout | any(one.kind == "weight" for _, one in used) and self._has_a_teacher()
-            else []
-        )
+        kinds = ["weight", "buffer"] if self.plan.same_layout else ["weight"]
+        used = [(rank, one) for rank, one in state.moved(whole, *kinds) if one.turn == turn]
+        stale = [state.movement(used)] if used and self._has_a_teacher() else []
         return held or tied or noise.lacking_dropout(whole, turn) or optimizer.blocking(whole, turn) or stale
 
     def _has_a_teacher(self) -> bool:
@@ -183,7 +180,7 @@ class Diagnosis:
 
     def _without_a_remedy(self) -> None:
         found, parting = self.found, self.found.parting
-        if (found.loss_factors and found.moved_by_redealing != 0) or constant_scale(found) or found.rescaled:  # fmt: skip
+        if (found.loss_factors and found.moved_by_redealing != 0) or constant_scale(found) or found.rescaled:
             return
         phases = {"forward": ["model"], "backward": [] if parting and parting.module else ["loss"]}
         wanted = phases[parting.direction] if parting else ["loss", "gradients"]
@@ -212,7 +209,7 @@ class Diagnosis:
         loose = [
             (rank, one)
             for rank, one in state.moved(self.traced, "loose", at_least=1)
-            if one.turn == self.turn and not rank
+            if (one.turn, rank) == (self.turn, 0)
         ]
         return [state.movement(loose[:1])] if agreed and len(loose) == 1 and self.plan.same_layout else []
 

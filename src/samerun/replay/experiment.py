@@ -37,8 +37,6 @@ class Experiment:
     def __init__(self, workspace: Workspace, reference: Setup, candidate: Setup, plan: Plan) -> None:
         self.workspace, self.setups, self.plan = workspace, (reference, candidate), plan
         self.changes: dict[str, Any] = {}
-        # Of the last whole trial: the reference with its weights nudged, and its evaluations spoiled.
-        self.nudged: list[Report] = []
         self._store: str | None = None
 
     def _told(self, side: int, plan: Plan, changes: Mapping[str, Any]) -> Instructions:
@@ -65,10 +63,8 @@ class Experiment:
         for _ in range(2):
             known = self.changes.get("pairings", {})
             new = {**pairings(trial.lead, trial.candidate, bool(trial.instructions.deals[0][0].loops)), **known}
-            differs = (
-                trial.differing or state.moved(trial, "buffer", "weight") or evaluation.unequal(trial, self.nudged)[0]
-            )
-            if new == known or not differs:
+            agrees = not (trial.differing or state.moved(trial, "buffer", "weight"))
+            if new == known or (agrees and not evaluation.Numbers(trial).mismatches()):
                 break
             self.changes["pairings"] = new
             trial = self._whole("pairing the noise")
@@ -83,13 +79,13 @@ class Experiment:
         if not spoiled:
             rerun.ranges = rerun.ranges[:1]
         orders = [self._order(1, told), self._order(0, rerun, is_optional=bool(spoiled))]
-        candidate, self.nudged = run_passes(self.workspace, orders, doing)
-        floor = self.nudged[0] if self.nudged else None
-        if floor is None or (spoiled and not self._is_sharp(compare(lead, floor, self.nudged, {}))):
+        candidate, nudged = run_passes(self.workspace, orders, doing)
+        floor = nudged[0] if nudged else None
+        if floor is None or (spoiled and not self._is_sharp(compare(lead, floor, nudged, {}))):
             # The script did not survive that, or trains on what was taken for an evaluation.
-            self.nudged = self._rerun(plan)
-        self._floor = self.nudged[0]
-        self.last = Trial(plan, told, lead, candidate, compare(lead, self._floor, candidate, plan.still))
+            nudged = self._rerun(plan)
+        self._floor = nudged[0]
+        self.last = Trial(plan, told, lead, candidate, compare(lead, self._floor, candidate, plan.still), nudged)
         self._require_sharp(self.last)
         return self.last
 

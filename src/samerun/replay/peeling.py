@@ -157,18 +157,17 @@ class _Peeling:
         head.parts = {part: outcome.row(part) for part, outcome in outcomes.items() if part != "step"}
 
     def _evaluation(self, last: Trial, is_forward_equal: bool) -> tuple[Outcome, bool]:
-        experiment = self.experiment
-        spoiled = experiment.nudged
-
-        if not is_forward_equal and evaluation.unequal(last, spoiled)[0]:
+        numbers = evaluation.Numbers(last)
+        if not is_forward_equal and numbers.mismatches():
             return Outcome(doubt="the reported numbers differ, as they must while the forward passes do"), False
         try:
-            return evaluation.compare(last, spoiled, lambda: experiment.repeat(last))
+            outcome = evaluation.compare(numbers, lambda: self.experiment.repeat(last))
         except Unproven as obstacle:
             return Outcome(doubt=str(obstacle)), False
+        return outcome, not (outcome.gaps or outcome.doubt) and numbers.are_telling
 
     def _find_lines(self, gaps: list[Gap], last: Trial) -> None:
-        """What changes a tensor between two steps, or makes a reported number, shows in the calls that follow a step."""
+        """What moves a tensor between two steps, or makes a reported number, shows in the calls after a step."""
         wanted = [
             gap
             for gap in gaps

@@ -32,6 +32,8 @@ class Trial:
     lead: list[Report]
     candidate: list[Report]
     steps: list[ReplayedStep]
+    # Of a whole trial: the reference with its weights nudged, and its evaluations spoiled.
+    nudged: list[Report] = dataclasses.field(default_factory=list)
 
     @property
     def differing(self) -> list[ReplayedStep]:

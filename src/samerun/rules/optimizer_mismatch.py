@@ -26,7 +26,7 @@ def name(runs: Runs, gap: Gap) -> Finding | None:
         return None
     fix = "update the weights as the reference does"
     if " of `" in gap.what and gap.names:
-        fix = f"put {listed(gap.names)} into the group that they have on the reference; pick groups by name before the model is wrapped"
+        fix = f"give {listed(gap.names)} the reference's group; a wrapper changes the names that groups are picked by"
     elif gap.what.endswith("` is"):
         fix = f"use {gap.theirs}"
     elif "clipped" in gap.what:

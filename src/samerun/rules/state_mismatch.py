@@ -21,7 +21,7 @@ EXPLAINS = ("evaluation-mismatch",)
 
 
 def name(runs: Runs, gap: Gap) -> Finding:
-    fix = "move it as the reference does: once for each optimizer step, at the same rate, from values reduced over all ranks"
+    fix = "move it as the reference does: once for each optimizer step, at the same rate, from all ranks' values"
     if gap.step is None:
         fix = "give it the values that it has on the reference"
     label = "starts otherwise" if gap.step is None else "moves it otherwise"

@@ -1,11 +1,12 @@
 """A check's private folder, and starting a side inside it with the sandbox and the stand-in around it."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,16 @@ class Workspace:
     def side_by_side(self) -> bool:
         """Two runs at once would compete for a GPU's memory, or for a port that the script has written into it."""
         return not (self.ports_clash or has_gpu())
+
+    @contextlib.contextmanager
+    def changed(self, **changes: Any) -> Iterator[None]:
+        """With other settings for a while."""
+        settings = self.settings
+        self.settings = dataclasses.replace(settings, **changes)
+        try:
+            yield
+        finally:
+            self.settings = settings
 
     def new_folder(self, name: str) -> Path:
         folder = self.folder / "runs" / f"{next(self._numbers)}-{name}"

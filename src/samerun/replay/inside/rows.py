@@ -41,7 +41,7 @@ _forward_window = -1
 
 
 def deal(tensor: Tensor, ids: list[int], loader: int, name: str) -> Tensor:
-    """The lead's rows for these ids, once its own are described. It stays where they are missing or of another shape."""
+    """The lead's rows for these ids, once its own are described. It stays as it is where the lead has none."""
     rows = tensor.detach().movedim(stage.told.axis, 0).cpu().contiguous()
     for place, (sample, row) in enumerate(zip(ids, store.as_array(rows), strict=True)):
         if (loader, id(ids), place) not in _described:

@@ -48,6 +48,7 @@ latest: dict[str, Saved] = {}
 _started: dict[str, bool] = {}
 _optimizers: list[weakref.ref[Optimizer]] = []
 _outside_modules: dict[str, Tensor] = {}
+_held: set[int] = set()
 _last_boundary = -1
 _last_resumed = -1
 _reports: collections.Counter[str] = collections.Counter()
@@ -74,7 +75,10 @@ def held_tensors() -> list[Tensor]:
 
 
 def entries() -> dict[str, Entry]:
-    held, named = set(map(id, held_tensors())), parameters()
+    global _held
+    # A script's optimizers may be gone by the time that it ends.
+    held = _held = set(map(id, held_tensors())) or _held
+    named = parameters()
     found = {name: Entry(tensor, "trained") for name, tensor in named.items() if id(tensor) in held}
     used = set(map(id, named.values()))
     kept = [one for one in state.kept(held) if is_readable(one.tensor) and one.tensor.layout is torch.strided]

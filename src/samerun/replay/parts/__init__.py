@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from samerun.findings import Coverage, Part
 from samerun.record.replayed import Gap
 
+NOT_TO_THE_END = "a run was not followed to its end (see --max-samples and --skim-seconds)"
+
 
 @dataclass
 class Outcome:

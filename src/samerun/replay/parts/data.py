@@ -205,23 +205,20 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
             return Outcome(doubt="the sides train on other samples, which could not be found in the other's data set")
         if strangers:
             rank, sample = strangers[0]
-            floats = [[part for part in one if part[1:]] for one in (sample, listed[0])]
-            states = [_described(side[0]) if side else "other values" for side in floats]
+            own_part, their_part = (next((part for part in one if part[1:]), one[0]) for one in (sample, listed[0]))
             what = f"{len(strangers):,} of {count:,} samples are not in the reference's data set; the first has"
-            return Outcome(
-                f"{counted(count, 'sample')} of both data sets", [Gap("sample", what, *states, at=at, rank=rank)]
-            )  # type: ignore[arg-type]
+            gap = Gap("sample", what, _described(own_part), _described(their_part), at=at, rank=rank)
+            return Outcome(f"{counted(count, 'sample')} of both data sets", [gap])
         mine = _Collection(sample for _, one in own for sample in one.samples)
         wanted = (
             listed if all(one.complete for _, one in own) else listed[: min(len(one.samples) for _, one in own) // 2]
         )
         lost = sum(sample not in mine for sample in wanted)
         if lost > max(sum(deals[loader].size for deals in trial.instructions.deals), 0.01 * len(wanted)):
-            states = [f"{len(wanted) - lost:,}", f"{len(wanted):,}"]
-            return Outcome(
-                f"{counted(count, 'sample')} of both data sets",
-                [Gap("missing", "the samples that reach a rank number", *states, at=at)],
-            )  # type: ignore[arg-type]
+            gap = Gap(
+                "missing", "of the first samples, the ranks get", f"{len(wanted) - lost:,}", f"{len(wanted):,}", at=at
+            )
+            return Outcome(f"{counted(count, 'sample')} of both data sets", [gap])
         compared = max(compared, count)
     if not compared:
         return Outcome(doubt="the sides train on other samples, and their data sets could not be read through")

@@ -5,7 +5,6 @@ they are not. That leaves out times, counts of processes, and a training loss th
 """
 
 import collections
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ _TIME_BEFORE = re.compile(
 )
 _TIME_AFTER = re.compile(r"\s*(m?s|sec\w*|min\w*|\w*/s\w*|[kmg]i?b)\b|:#", re.IGNORECASE)
 _ROUNDING = 1e-4
+_LAST_DIGIT = 1.01
 # A call in fewer of the turns than this, or always on the same input, is no part of a training step.
 _ROUTINE_SHARE = 0.6
 _TELLING_DIGITS = 6
@@ -118,7 +118,7 @@ def _mismatches(
     off = [(turn, one, other) for turn, one, other in pairs if one.units_from(other)]
     # A value that lies between two last digits may round either way, but not time after time.
     is_lasting = len({one.text for _, one, _ in off}) >= max(3, len(pairs) / 2)
-    yield from (_Mismatch(field, *found) for found in off if is_lasting or found[1].units_from(found[2]) > 1.01)
+    yield from (_Mismatch(field, *found) for found in off if is_lasting or found[1].units_from(found[2]) > _LAST_DIGIT)
 
 
 def _moved(theirs: Reported, rerun: Reported, turns: set[int]) -> set[Field]:
@@ -141,73 +141,83 @@ def compared_turns(trial: Trial) -> set[int]:
     }
 
 
-def unequal(trial: Trial, spoiled: list[Report]) -> tuple[list[_Mismatch], list[Field], list[Field]]:
-    """The numbers that differ, the fields that come from an evaluation, and those of which that is not known."""
-    theirs, own, turns = reported(trial.lead), reported(trial.candidate), compared_turns(trial)
-    rerun = reported(spoiled)
-    fields = [field for field in theirs if not _is_a_time(field) and not turns.isdisjoint(theirs[field])]
-    moved = _moved(theirs, rerun, turns)
-    # Spoiled evaluations may have ended the rerun, or kept it from a line such as "new best".
-    evaluated = {turn for key in evaluations(trial.lead[0]) for turn in trial.lead[0].model_calls[key].turns}
-    unseen = [f for f in fields if rerun.get(f, {}).keys().isdisjoint(theirs[f]) and theirs[f].keys() <= evaluated]
-    everything = collections.defaultdict(list)
-    for turn, numbers in (pair for by_turn in own.values() for pair in by_turn.items()):
-        everything[turn] += numbers
-    found = []
-    for field in (field for field in fields if field in moved or field in unseen):
-        mine = own.get(field, {})
-        found += _mismatches(field, theirs[field], mine, turns)
-        for turn in sorted((theirs[field].keys() - mine.keys()) & turns):
+@dataclass
+class Numbers:
+    """A trial's reported numbers, beside those of a rerun whose evaluations were spoiled."""
+
+    trial: Trial
+
+    def __post_init__(self) -> None:
+        self.theirs, self.own = reported(self.trial.lead), reported(self.trial.candidate)
+        self.turns = compared_turns(self.trial)
+        rerun, lead = reported(self.trial.nudged), self.trial.lead[0]
+        fields = [field for field in self.theirs if not _is_a_time(field) and self.turns & self.theirs[field].keys()]
+        moved = _moved(self.theirs, rerun, self.turns)
+        self.fields = [field for field in fields if field in moved]
+        # Spoiled evaluations may have ended the rerun, or kept it from a line such as "new best".
+        evaluated = {turn for key in evaluations(lead) for turn in lead.model_calls[key].turns}
+        after_one = (field for field in fields if self.theirs[field].keys() <= evaluated)
+        self.unknown = [field for field in after_one if rerun.get(field, {}).keys().isdisjoint(self.theirs[field])]
+
+    def mismatches(self, fields: list[Field] | None = None) -> list[_Mismatch]:
+        found = (one for field in (self.fields if fields is None else fields) for one in self._of(field))
+        return sorted(found, key=lambda one: one.turn)
+
+    def _of(self, field: Field) -> Iterator[_Mismatch]:
+        theirs, own = self.theirs[field], self.own.get(field, {})
+        yield from _mismatches(field, theirs, own, self.turns)
+        for turn in (theirs.keys() - own.keys()) & self.turns:
             # Another commit may word its line otherwise.
-            if all(theirs[field][turn][-1].units_from(other) > 1.01 for other in everything[turn]):
-                found.append(_Mismatch(field, turn, theirs[field][turn][-1], None))
-        found += [
-            _Mismatch(field, turn, None, mine[turn][-1])
-            for turn in sorted((mine.keys() - theirs[field].keys()) & turns)
-        ]
-    unknown = [field for field in unseen if any(one.field == field for one in found)]
-    return (
-        sorted((one for one in found if one.field in moved), key=lambda one: one.turn),
-        [f for f in fields if f in moved],
-        unknown,
-    )
+            others = (number for by_turn in self.own.values() for number in by_turn.get(turn, ()))
+            if all(theirs[turn][-1].units_from(other) > _LAST_DIGIT for other in others):
+                yield _Mismatch(field, turn, theirs[turn][-1], None)
+        for turn in (own.keys() - theirs.keys()) & self.turns:
+            yield _Mismatch(field, turn, None, own[turn][-1])
+
+    @property
+    def are_telling(self) -> bool:
+        """Whether they have too many digits to be equal by chance."""
+        values = {number.text for field in self.fields for own in self.theirs[field].values() for number in own}
+        return sum(len(re.sub(r"\D", "", text).strip("0")) for text in values) >= _TELLING_DIGITS
+
+    def gap(self, found: list[_Mismatch], evaluates: bool) -> Gap | None:
+        labels = list(dict.fromkeys(_label(one.field) for one in found if one.theirs and one.own))
+        for first in found:
+            if first.theirs and first.own:
+                what = (
+                    f"from the same weights, {labels[0]}{f' (like {labels[1]})' if labels[1:] else ''} is reported as"
+                )
+                return Gap("reported", what, first.own.text, first.theirs.text, first.turn - 1, location(first.own.at))
+        for first in found:
+            if first.field in self.own or not evaluates:
+                own, theirs = (
+                    f"reported as {one.text}" if one else "not reported" for one in (first.own, first.theirs)
+                )
+                line = next(iter(self.own.get(first.field, self.theirs[first.field]).values()))[0].at
+                what = f"after this step, {_label(first.field)} is"
+                return Gap("reported", what, own, theirs, first.turn - 1, location(line))
+        return None
 
 
-def compare(trial: Trial, spoiled: list[Report], rerun: Callable[[], list[Report]]) -> tuple[Outcome, bool]:
-    """Also whether the numbers that agree are too many for chance. `rerun` repeats the reference as it is."""
-    sides = [[key for report in side for key in evaluations(report)] for side in (trial.lead, trial.candidate)]
+def compare(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcome:
+    """`repeat` runs the reference once more as it is."""
+    trial = numbers.trial
+    theirs, own = (any(map(evaluations, side)) for side in (trial.lead, trial.candidate))
     if trial.plan.reach.cut_short:
-        return Outcome(doubt=f"the sides never evaluate the same weights, since {trial.plan.reach.cut_short}"), False
-    if not any(sides):
-        return Outcome(absence="neither side calls a model but to train it"), False
-    if not sides[0]:
-        return Outcome(doubt="only the candidate evaluates"), False
-    found, fields, unknown = unequal(trial, spoiled)
-    if found:
-        changing = _moved(reported(trial.lead), reported(rerun()), compared_turns(trial))
-        found, fields = [one for one in found if one.field not in changing], [f for f in fields if f not in changing]
-    theirs, own, turns = reported(trial.lead), reported(trial.candidate), compared_turns(trial)
-    times = {turn for field in fields for turn in theirs[field]} & turns
-    outcome = Outcome(
-        f"{counted(len(fields), 'reported number')} in {counted(len(times), 'evaluation')}, from the same weights"
-    )
-    if paired := [one for one in found if one.theirs and one.own]:
-        first, labels = paired[0], list(dict.fromkeys(_label(one.field) for one in paired))
-        assert first.own is not None and first.theirs is not None
-        more = f" (like {', '.join(labels[1:3])})" * (len(labels) > 1)
-        what = f"from the same weights, {labels[0]}{more} is reported as"
-        outcome.gaps = [
-            Gap("reported", what, first.own.text, first.theirs.text, first.turn - 1, location(first.own.at))
-        ]
-    elif elsewhen := [one for one in found if one.field in own or not sides[1]]:
-        first = elsewhen[0]
-        states = (f"reported as {side.text}" if side else "not reported" for side in (first.own, first.theirs))
-        at = location(next((n.at for n in itertools.chain(*own.get(first.field, theirs[first.field]).values())), None))
-        outcome.gaps = [Gap("reported", f"after this step, {_label(first.field)} is", *states, first.turn - 1, at)]  # type: ignore[arg-type]
-    elif found or unknown:
-        outcome.doubt = f"the reference reports {_label(found[0].field if found else unknown[0])}, and the candidate was not seen to report the same"
-    elif not fields:
-        outcome = Outcome(absence="nothing that either side prints, logs or writes comes from an evaluation")
-    values = {number.text for field in fields for turn in times for number in theirs[field].get(turn, ())}
-    digits = sum(min(len(re.sub(r"\D", "", text).strip("0")), _TELLING_DIGITS) for text in values)
-    return outcome, not (outcome.gaps or outcome.doubt) and digits >= _TELLING_DIGITS
+        return Outcome(doubt=f"the sides never evaluate the same weights, since {trial.plan.reach.cut_short}")
+    if not theirs:
+        return Outcome(doubt="only the candidate evaluates" * own, absence="neither side calls a model but to train it")
+    if numbers.mismatches() or numbers.mismatches(numbers.unknown):
+        changing = _moved(numbers.theirs, reported(repeat()), numbers.turns)
+        numbers.fields = [field for field in numbers.fields if field not in changing]
+        numbers.unknown = [field for field in numbers.unknown if field not in changing]
+    times = {turn for field in numbers.fields for turn in numbers.theirs[field]} & numbers.turns
+    extent = f"{counted(len(numbers.fields), 'reported number')} in {counted(len(times), 'evaluation')}"
+    outcome = Outcome(f"{extent}, from the same weights")
+    if gap := numbers.gap(numbers.mismatches(), own):
+        outcome.gaps = [gap]
+    elif unsettled := numbers.mismatches() or numbers.mismatches(numbers.unknown):
+        outcome.doubt = f"the candidate was not seen to report the reference's {_label(unsettled[0].field)}"
+    elif not numbers.fields:
+        outcome.absence = "nothing that either side prints, logs or writes comes from an evaluation"
+    return outcome

@@ -5,7 +5,8 @@ from samerun.evidence.axes import columns
 from samerun.evidence.epochs import training_loaders
 from samerun.record.replayed import Gap
 from samerun.record.run import Run
-from samerun.replay.parts import Outcome, counted
+from samerun.replay.exchange import Report
+from samerun.replay.parts import NOT_TO_THE_END, Outcome, counted
 from samerun.replay.reach import turn_of
 from samerun.replay.trial import Trial
 
@@ -25,35 +26,28 @@ def compare(trial: Trial) -> Outcome:
     plan, theirs, own = trial.plan, trial.lead[0], trial.candidate[0]
     runs = plan.reference, plan.candidate
     seen = [turn_of(run.first.status.steps, side) for run, side in zip(runs, plan.reach.unpaired, strict=True)]
-    ended = [report.ending == "finished" for report in (theirs, own)]
     is_whole = all(run.finished or run.skimmed_to_end for run in runs)
-    if not plan.reach.cut_short and all(ended) and theirs.turns == own.turns:
+    shorter = min(theirs, own, key=lambda report: report.turns)
+    if not plan.reach.cut_short and theirs.turns == own.turns and theirs.ending == own.ending == "finished":
         return Outcome(f"from the same weights, both stop after {counted(own.turns, 'step')}")
-    if not plan.reach.cut_short and any(
-        done and r.turns < other.turns for done, r, other in zip(ended, (theirs, own), (own, theirs), strict=True)
-    ):
-        counts = [
-            counted(report.turns, "step")
-            if done
-            else counted(total, "step")
-            if is_whole and total >= report.turns
-            else f"over {report.turns - 1:,} steps"
-            for report, done, total in zip((own, theirs), ended[::-1], seen[::-1], strict=True)
-        ]
-        return Outcome(
-            "both runs, from the same weights", [_gap(plan.candidate, *counts, min(theirs.turns, own.turns))]
-        )  # type: ignore[call-arg]
+    if not plan.reach.cut_short and theirs.turns != own.turns and shorter.ending == "finished":
+        lengths = _length(own, seen[1] * is_whole), _length(theirs, seen[0] * is_whole)
+        return Outcome("both runs, from the same weights", [_gap(plan.candidate, *lengths, shorter.turns)])
     if not is_whole:
-        return Outcome(doubt="a run was not followed to its end (see --max-samples and --skim-seconds)")
+        return Outcome(doubt=NOT_TO_THE_END)
     if plan.reach.cut_short:
         return _by_samples(*runs)
-    if seen[0] == seen[1] and not any(skims.may_have_left_early(run) for run in runs):
-        return Outcome(f"both take {counted(seen[0], 'step')}")
     if seen[0] == seen[1]:
-        return Outcome(f"both take {counted(seen[0], 'step')}, with the weights standing still while they are skimmed")
-    if not all(run.skimmed for run in runs) or any(skims.may_have_left_early(run) for run in runs):
+        return Outcome(f"both take {counted(seen[0], 'step')}")
+    if not all(run.skimmed for run in runs) or any(map(skims.may_have_left_early, runs)):
         return Outcome(doubt=f"they take {seen[1]:,} and {seen[0]:,} steps, which a metric may have decided")
     return Outcome("both runs", [_gap(plan.candidate, counted(seen[1], "step"), counted(seen[0], "step"), min(seen))])
+
+
+def _length(report: Report, observed: int) -> str:
+    if report.ending == "finished" or observed >= report.turns:
+        return counted(report.turns if report.ending == "finished" else observed, "step")
+    return f"over {report.turns - 1:,} steps"
 
 
 def _by_samples(reference: Run, candidate: Run) -> Outcome:

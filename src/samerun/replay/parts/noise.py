@@ -63,7 +63,7 @@ def compare(trial: Trial) -> Outcome:
     gaps += map(
         _draw, trial.facts("draw ", lambda fact: fact.key in flat and fact.own and fact.theirs and _trains(fact))[:1]
     )
-    places = {key for key in trial.had("dropout ") | trial.had("draw ") | trial.had("augmentation ")}
+    places = trial.had("dropout ") | trial.had("draw ") | trial.had("augmentation ")
     if not places:
         return Outcome(absence="neither side draws a random number while it trains")
     return Outcome(f"{counted(len(places), 'draw')} in every compared step, keyed alike", gaps[:3])

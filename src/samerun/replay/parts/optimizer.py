@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samerun.record.replayed import Gap, relative
-from samerun.replay.parts import Outcome, either, counted, some, state
+from samerun.replay.parts import Outcome, counted, either, some, state
 from samerun.replay.trial import Fact, Trial
 
 # A limit that is only there to get the norm back.
@@ -121,9 +121,11 @@ def holdings(trial: Trial) -> list[Gap]:
     return gaps
 
 
-def _updates(trial: Trial) -> list[Gap]:
-    """What the settings do not explain, since the candidate was given the reference's."""
-    step = next((step for step in trial.steps if any(tensor.differs for tensor in step.updates)), None)
+def _updates(trial: Trial, regrouped: set[str]) -> list[Gap]:
+    """What the settings do not explain. The candidate was given the reference's, except in a group that mixes them."""
+    step = next(
+        (step for step in trial.steps if any(t.differs and t.name not in regrouped for t in step.updates)), None
+    )
     if step is None:
         return []
     _, (theirs, *_), (own, *_) = next(turn for turn in trial.turns if turn.number == step.index)
@@ -151,10 +153,11 @@ def between_steps(trial: Trial) -> list[Gap]:
 def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool) -> Outcome:
     """With `is_explained`, something else is known to make the updates differ."""
     gaps = _settings(trial, moves_with_the_rate)
+    regrouped = {name for *_, names, out_of in unequal_settings(trial) if len(names) < out_of for name in names}
     has_flag = any(gap.own in ("True", "False") for gap in gaps)
     limits = trial.facts("clip ", lambda fact: fact.own and fact.theirs and min(*fact.own, *fact.theirs) < _NO_LIMIT)
     gaps += [*map(_clip, limits), *between_steps(trial)]
-    updates = [] if has_flag else _updates(trial)
+    updates = [] if has_flag else _updates(trial, regrouped)
     rules = sorted({step.optimizer for step in trial.steps})
     outcome = Outcome(
         f"{' and '.join(rules)}: each tensor's settings and update in {counted(len(trial.steps), 'step')}", gaps

@@ -5,7 +5,7 @@ import math
 from samerun.record.replayed import Gap, Topic
 from samerun.replay.exchange import Start
 from samerun.replay.localisation import location
-from samerun.replay.parts import Outcome, either, counted, short, some
+from samerun.replay.parts import Outcome, counted, either, short, some
 from samerun.replay.trial import Trial
 
 _ROUNDING = 1e-5

@@ -3,7 +3,7 @@
 from samerun.evidence.schedules import pairs
 from samerun.record.replayed import Gap
 from samerun.record.run import Runs
-from samerun.replay.parts import Outcome, either, counted
+from samerun.replay.parts import NOT_TO_THE_END, Outcome, counted, either
 from samerun.replay.parts.optimizer import setting_gap, unequal_settings
 from samerun.replay.trial import Fact, Trial
 
@@ -77,5 +77,5 @@ def compare(trial: Trial) -> Outcome:
     elif not is_whole and not all(
         run.finished or run.skimmed_to_end for run in (trial.plan.reference, trial.plan.candidate)
     ):
-        outcome.doubt = "a run was not followed to its end (see --max-samples and --skim-seconds)"
+        outcome.doubt = NOT_TO_THE_END
     return outcome
