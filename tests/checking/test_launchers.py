@@ -4,11 +4,13 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from programs import program
-from verdicts import alarms, assert_names
+from verdicts import alarms, assert_clean, assert_names
 
 from samerun import checking
 from samerun.launch import script_command
+from samerun.launch.ranks import Port
 from samerun.settings import Settings
 
 FORKED = """
@@ -28,6 +30,18 @@ def work(rank, world, store):
 world = int(sys.argv[1])
 with tempfile.TemporaryDirectory() as store:
     torch.multiprocessing.start_processes(work, (world, store), world, start_method="fork")
+"""
+ACCELERATED = """
+import torch
+from accelerate import Accelerator
+accelerator = Accelerator()
+torch.manual_seed(0)
+model, loader = torch.nn.Linear(4, 1), torch.utils.data.DataLoader(torch.randn(32, 4), 8 // accelerator.num_processes)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1), loader)
+for x in loader:
+    optimizer.zero_grad()
+    accelerator.backward(model(x).square().mean())
+    optimizer.step()
 """
 HYDRA = {
     "conf/config.yaml": "batch_size: {24/n}\nseed: 3\nname: run-${seed}\n",
@@ -78,6 +92,43 @@ def test_torchrun(check_script):
     )
     assert_names(result, "repeated-order", "in loader")
     assert result.candidate.processes == 2
+
+
+@pytest.mark.parametrize("flags", ["--num_processes 2", "--config_file two.yaml"])
+def test_accelerate_launch_starts_one_process_on_a_cpu(check_script, tmp_path, flags):
+    (tmp_path / "two.yaml").write_text("distributed_type: MULTI_CPU\nuse_cpu: true\nnum_processes: 2\n")
+    candidate = f"CUDA_VISIBLE_DEVICES= accelerate launch {flags} train.py"
+    result = check_script(ACCELERATED, reference="PYTHON train.py", candidate=candidate, replay=False)
+    assert "--nproc-per-node 2" in assert_names(result, "not-distributed", "optimizer.step()").fix
+
+
+@pytest.mark.parametrize(
+    ("candidate", "processes"),
+    [
+        ("accelerate launch --cpu --num_processes 1 train.py --num_processes 2", 1),
+        ("ACCELERATE_USE_CPU=true GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node 2 --master-port {port} train.py", 2),
+    ],
+    ids=["the script's own flag", "the fix"],
+)
+def test_a_launcher_that_starts_what_it_was_asked_for(check_script, candidate, processes):
+    port = Port()
+    candidate = candidate.format(port=port.number)
+    result = check_script(ACCELERATED, reference="PYTHON train.py", candidate=candidate, replay=False)
+    port.release()
+    assert_clean(result)
+    assert result.candidate.processes == processes
+
+
+def test_accelerate_launch_for_gpus_that_are_not_there(check_script):
+    def check(variables):
+        port = Port()
+        launch = f"accelerate launch --multi_gpu --num_processes 2 --main_process_port {port.number}"
+        port.release()
+        candidate = f"CUDA_VISIBLE_DEVICES= GLOO_SOCKET_IFNAME=lo {variables} {launch} train.py"
+        return check_script(ACCELERATED, reference="PYTHON train.py", candidate=candidate, replay=False)
+
+    assert "ACCELERATE_USE_CPU=true" in assert_names(check(""), "not-distributed", "optimizer.step()").fix
+    assert_clean(check("ACCELERATE_USE_CPU=true"))
 
 
 def test_a_model_that_is_built_before_a_fork(check_script):

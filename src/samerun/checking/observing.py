@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from samerun.launch.asked import asked_processes
 from samerun.launch.command import python_target
 from samerun.record.reader import read_run, record_files
 from samerun.record.run import Run
@@ -99,4 +100,5 @@ def _show(workspace: Workspace, setups: Sequence[Setup], watches: Sequence[Watch
 def read_side(setup: Setup, watch: Watch) -> Observed:
     run = read_run(watch.record) if record_files(watch.record) else Run([], watch.record)
     run.hung = watch.hung and not run.skimmed
+    run.asked_processes = asked_processes(setup.command)
     return Observed(setup, run, watch, watch.record.parent)

@@ -29,6 +29,8 @@ class Run:
             )
         # Where nothing in the record says so, the launcher can: the processes were idle, and waiting.
         self.hung = False
+        # What the command asked its launcher for, where samerun ran the command and could tell.
+        self.asked_processes: int | None = None
         # Whether another run shows what it was meant to do. Set before anything is asked of it.
         self.is_compared = True
         self.skimmed = any(stream.skim for stream in self.streams)
