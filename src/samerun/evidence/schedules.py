@@ -113,6 +113,24 @@ class Pair:
     reference: Course
     candidate: Course
 
+    @property
+    def sides(self) -> tuple[Course, Course]:
+        return self.reference, self.candidate
+
+    @cached_property
+    def common_steps(self) -> list[tuple[schema.Step, schema.Step]]:
+        theirs = {step.count: step for step in self.reference.steps}
+        return [(theirs[step.count], step) for step in self.candidate.steps if step.count in theirs]
+
+    @property
+    def has_same_batch(self) -> bool:
+        return math.isclose(self.batch_ratio or 0, 1)
+
+    @property
+    def rates_are_comparable(self) -> bool:
+        """Step by step. The rates that a remedy puts in are interpolated."""
+        return self.has_same_batch and not self.candidate.run.notes("borrowed rates")
+
     @cached_property
     def batch_ratio(self) -> float | None:
         """None where the samples could not be counted."""

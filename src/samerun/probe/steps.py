@@ -15,7 +15,7 @@ from samerun.loop.identity import ByIdentity
 from samerun.loop.signals import position
 from samerun.probe import optimizers
 from samerun.probe.measures import Measurement
-from samerun.probe.recorder import guarded, recorder
+from samerun.probe.recorder import guarded, options, recorder
 from samerun.probe.weights import finite
 from samerun.record import schema
 
@@ -24,6 +24,9 @@ _DENSE_STEPS = 2048
 _DENSE_MEASUREMENTS = 64
 _DESCRIBED_BACKWARDS = 16
 _MOST_RATES = 8
+_MOST_CHECKED_RATES = 1024
+# An optimizer with many groups has fewer dense steps, so that they hold no more rates than this.
+_DENSE_RATES = 2**17
 
 
 @dataclass
@@ -86,10 +89,11 @@ def _count(optimizer: Optimizer, followed: Followed, batch: int, micro_batches: 
     """None for a step that a long run leaves out."""
     here, count = position(), followed.steps
     followed.steps += 1
-    rates = [finite(float(group.get("lr") or 0)) or 0.0 for group in optimizer.param_groups[:_MOST_RATES]]
+    groups = optimizer.param_groups[: _MOST_CHECKED_RATES if options.checking else _MOST_RATES]
+    rates = [finite(float(group.get("lr") or 0)) or 0.0 for group in groups]
     ticks = optimizers.ticks_of(optimizer)
     fields = here.steps, followed.number, count, here.samples, rates, batch, micro_batches, ticks
-    if not _is_kept(count, _DENSE_STEPS):
+    if not _is_kept(count, min(_DENSE_STEPS, _DENSE_RATES >> (len(rates) - 1).bit_length())):
         followed.left_out = fields
         return None
     followed.left_out = None
@@ -111,7 +115,7 @@ def followed(optimizer: Optimizer) -> Followed | None:
 
 
 def left_out_from(count: int) -> int:
-    """How many steps from this one on come before the next that is written."""
+    """How many steps from this one on come before the next that may be written."""
     return -count % (1 << (count // _DENSE_STEPS).bit_length())
 
 

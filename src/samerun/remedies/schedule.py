@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.loop import steps
 from samerun.loop.signals import PerReplica, position
+from samerun.probe.recorder import recorder
 from samerun.remedies import notes, progress, replicas
 
 _CODE = "the schedule"
@@ -81,6 +82,7 @@ def _set(optimizer: Optimizer, rates: list[float]) -> None:
 
 def _tell(course: _Course, batch: int) -> None:
     notes.changed(_CODE, f"each step takes {course.whose} learning rate, whatever rate the script logs")
+    recorder().note("borrowed rates", "The remedy interpolates the rates, so they are compared by peak and shape.")
     if batch != course.batch:
         notes.could_not(
             "global-batch-changed", f"a step still covers {batch:,} samples, against {course.batch:,} on the reference"

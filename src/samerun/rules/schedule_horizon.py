@@ -3,11 +3,14 @@
 Why it matters: a run that stops at a high learning rate is left noisy, and one that reaches zero early stops learning.
 Usual cause: a total number of steps that is worked out from the whole data set and the batch of one process.
 A schedule inside an optimizer of the user's own is found from the size of its updates.
-Not reported: a schedule that is cut short in the same way on both sides; one that follows a metric.
+Not reported: a schedule that is cut short in the same way on both sides; one that follows a metric; at the same
+global batch, a curve that differs in more than its length, which is `learning-rate-changed`.
 """
 
+import dataclasses
 import statistics
 
+from samerun.evidence.horizons import only_length_differs
 from samerun.evidence.schedules import Course, Pair, pairs
 from samerun.findings import Finding
 from samerun.record.run import Runs
@@ -30,12 +33,21 @@ def check(runs: Runs) -> Outcomes:
         elif pair.reference.is_constant and pair.candidate.is_constant:
             yield from _inside_the_optimizer(pair)
         elif not pair.shapes_agree and not pair.only_warmup_differs:
-            ends = [f"the last of {c.count:,} steps is at {c.shape[-1]:.0%} of the peak rate" for c in _sides(pair)]
-            yield _finding(pair, pair.candidate.shape[-1] > pair.reference.shape[-1] + 0.03, ends, pair.picture())
+            yield from _in_the_rates(pair)
 
 
-def _sides(pair: Pair) -> tuple[Course, Course]:
-    return pair.reference, pair.candidate
+def _in_the_rates(pair: Pair) -> Outcomes:
+    ends = [f"the last of {c.count:,} steps is at {c.shape[-1]:.0%} of the peak rate" for c in pair.sides]
+    finding = _finding(pair, pair.candidate.shape[-1] > pair.reference.shape[-1] + 0.03, ends, pair.picture())
+    if only_length_differs(pair):
+        yield finding
+    elif not pair.rates_are_comparable:
+        yield dataclasses.replace(
+            finding,
+            message="the learning rate takes another course over the run than on the reference",
+            label="its length or its shape differs",
+            fix=f"use the reference's factors, put its milestones at the same shares of the run, and {finding.fix}",
+        )
 
 
 def _update_profile(course: Course) -> list[float] | None:
@@ -49,7 +61,7 @@ def _update_profile(course: Course) -> list[float] | None:
 
 
 def _inside_the_optimizer(pair: Pair) -> Outcomes:
-    theirs, own = map(_update_profile, _sides(pair))
+    theirs, own = map(_update_profile, pair.sides)
     if pair.candidate.optimizer.built_in or theirs is None or own is None:
         return
     # Updates also shrink as a model converges, at about the same time on both sides, and never to nothing.
@@ -59,7 +71,7 @@ def _inside_the_optimizer(pair: Pair) -> Outcomes:
         ends = [f"the last updates are {profile[-1]:.0%} of the largest" for profile in (theirs, own)]
         series = {
             name: course.points([step.update or 0.0 for step in course.steps])
-            for name, course in zip(("reference", "candidate"), _sides(pair), strict=True)
+            for name, course in zip(("reference", "candidate"), pair.sides, strict=True)
         }
         yield _finding(pair, late, ends, {"title": "size of the update", "x": "samples", "series": series})
 
@@ -74,7 +86,7 @@ def _finding(pair: Pair, too_long: bool, ends: list[str], picture: dict[str, obj
     steps = f"{length + 1:,} scheduler steps" if length is not None else f"{own.count:,} optimizer steps"
     return Finding(
         "schedule-horizon",
-        "the schedule is longer than the run, so the learning rate never comes down"
+        "the schedule is longer than the run, so the learning rate does not come down as far as on the reference"
         if too_long
         else "the schedule is shorter than the run, so the learning rate comes down too early",
         location=own.location,
