@@ -20,6 +20,7 @@ Options = dict[str, Any]
 
 # The options must fit into an environment variable.
 _MOST_POINTS = 256
+_NUMBERS_IN_A_POINT = 9
 _MOST_NORMS = 256
 _ON_BOTH_SIDES = ("noise", "augmentation")
 
@@ -200,7 +201,8 @@ def _course(course: Course, whose: str, samples: int | None = None, peak: float 
 
 def _thinned(points: list[list[float]], rates: list[float]) -> list[list[float]]:
     """Keeps adding the point that a line through those kept misses by most, so that corners and drops survive."""
-    if len(points) <= _MOST_POINTS:
+    most = _MOST_POINTS // math.ceil(len(points[0]) / _NUMBERS_IN_A_POINT)
+    if len(points) <= most:
         return points
 
     def worst(low: int, high: int) -> tuple[float, int]:
@@ -211,7 +213,7 @@ def _thinned(points: list[list[float]], rates: list[float]) -> list[list[float]]
         return max(misses, default=(0.0, low))
 
     kept, gaps = [0, len(points) - 1], {0: worst(0, len(points) - 1)}
-    while len(kept) < _MOST_POINTS and (miss := max(gaps.values()))[0] > 1e-9 * max(rates):
+    while len(kept) < max(most, 2) and (miss := max(gaps.values()))[0] > 1e-9 * max(rates):
         place = bisect.bisect(kept, miss[1])
         kept.insert(place, miss[1])
         gaps.update({kept[n]: worst(kept[n], kept[n + 1]) for n in (place - 1, place)})

@@ -23,6 +23,11 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     gaps = [gap for name, run in named.items() if run for gap in _gaps(name, run)]
     checks += [Check("record", "skipped", gap, blocks_proof=True) for gap in gaps]
     notes = [note for run in named.values() if run for note in run.notes() if note not in run.notes("fault")]
+    notes += [
+        f"{check.reason[0].upper()}{check.reason[1:]}."
+        for check in checks
+        if check.name == "low-precision" and check.status == "skipped"
+    ]
     setups = {(run.device, run.world, len(run.streams)) for run in named.values() if run}
     if runs.reference and setups == {("cpu", 1, 1)}:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")

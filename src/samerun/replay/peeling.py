@@ -136,6 +136,12 @@ class _Peeling:
         is_cyclic = _moves_momentum(plain) and (_rates_differ(outcomes) or not schedule.ticks_alike(plain))
         outcomes["optimizer"] = optimizer.compare(last, is_cyclic, is_explained)
         outcomes["evaluation"], head.reports_agree = self._evaluation(last, is_forward_equal)
+        if outcomes["evaluation"].gaps and (outcomes["state"].gaps or optimizer.between_steps(last)):
+            # It may only follow from those, so each evaluation is now given the reference's state first.
+            experiment.changes["resumed"] = [turn.number + 1 for turn in last.turns]
+            with contextlib.suppress(Unproven):
+                outcomes["evaluation"], _ = self._evaluation(experiment.whole("with the reference's state"), True)
+            del experiment.changes["resumed"]
         try:
             outcomes["data"] = data.compare(plain, functools.cache(experiment.census))
         except Unproven as obstacle:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from samerun.evidence.epochs import shares_by_loader
-from samerun.evidence.schedules import courses
+from samerun.evidence.rates import first_rate_gap
+from samerun.evidence.schedules import courses, pairs
 from samerun.record import schema
-from samerun.record.run import Run
+from samerun.record.run import Run, Runs
 
 # What the unbroken stretch at the start may cost.
 _MOST_DISK = 2**30
@@ -128,6 +129,9 @@ def _changes(sides: tuple[Run, Run], reach: Reach, since: int) -> dict[int, str]
         for what, steps in by_what.items():
             later = sorted(turn for step in steps if (turn := turn_of(step, unpaired)) >= since)
             found.update(dict.fromkeys(later if len(steps) <= _FEW_CHANGES else later[:1] + later[-1:], what))
+    for gap in filter(None, map(first_rate_gap, pairs(Runs(sides[1], sides[0])))):
+        if (turn := turn_of(gap.step, reach.unpaired[1])) >= since:
+            found[turn] = "learning rate"
     return dict(sorted(found.items()))
 
 

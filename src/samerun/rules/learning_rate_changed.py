@@ -9,6 +9,7 @@ code; the shift from a padded or dropped last batch, or from a scheduler that is
 match. Where the rate follows a metric or is set by hand, records only show another first or peak rate.
 """
 
+import dataclasses
 import math
 
 from samerun.evidence.drift import NO_DRIFT, allowed_drift
@@ -16,11 +17,13 @@ from samerun.evidence.gradients import is_compensated
 from samerun.evidence.rates import ROUNDING, RateGap, Series, first_rate_gap, may_follow_a_metric, series
 from samerun.evidence.schedules import Pair, pairs
 from samerun.findings import Finding
+from samerun.record.replayed import Gap
 from samerun.record.run import Runs
-from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, related, side
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, named, related, side
 
 ORDER = 34
 PART = "schedule"
+TOPICS = ("rate",)
 # These are given their rates, and overwrite the optimizer's.
 _SET_THE_PEAK = ("OneCycleLR", "CyclicLR")
 
@@ -40,7 +43,19 @@ def check(runs: Runs) -> Outcomes:
         elif (gap or not pair.rates_are_comparable) and (peak := _peak_gap(pair, factor)):
             yield _finding(pair, peak, f"has another peak, at step {peak.step + 1:,}")
         elif gap:
-            yield Unchecked(f"the rates part at step {gap.step + 1:,}, and may follow a metric", blocks_proof=False)
+            # From the same weights, the replay compares the rates of steps that it can pair one to one.
+            is_replayed = pair.follows_a_metric or allowed_drift(pair) == NO_DRIFT
+            yield Unchecked(
+                f"the rates part at step {gap.step + 1:,}, and may follow a metric", replay_settles=is_replayed
+            )
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    course = next(pairs(runs)).candidate
+    gap = dataclasses.replace(gap, at=(course.location if course.scheduler else None) or gap.at)
+    return named(
+        "learning-rate-changed", gap, "gets other learning rates", f"set it as the reference does, to {gap.theirs}"
+    )
 
 
 def _peak_gap(pair: Pair, factor: float) -> RateGap | None:

@@ -16,7 +16,6 @@ ORDER = 61
 PART = "optimizer"
 TOPICS = ("optimizer",)
 NEEDS = (_needs.REPLAYED_PART,)
-EXPLAINS = ("evaluation-mismatch",)
 
 
 def name(runs: Runs, gap: Gap) -> Finding | None:

@@ -17,7 +17,6 @@ ORDER = 38
 PART = "state"
 TOPICS = ("state",)
 NEEDS = (_needs.REPLAYED_PART,)
-EXPLAINS = ("evaluation-mismatch",)
 
 
 def name(runs: Runs, gap: Gap) -> Finding:

@@ -1,5 +1,6 @@
 """What changes as the run goes on: modes and rates, and whether every change was reached."""
 
+from samerun.evidence.drift import NO_DRIFT, allowed_drift
 from samerun.evidence.schedules import pairs
 from samerun.record.replayed import Gap
 from samerun.record.run import Runs
@@ -11,9 +12,9 @@ from samerun.replay.trial import Fact, Trial
 def ticks_alike(trial: Trial) -> bool:
     """Otherwise rates differ a little by right, and only their curves over the whole run can be compared."""
     plan = trial.plan
-    paces = [pair.tick_ratio for pair in pairs(Runs(plan.candidate, plan.reference)) if not pair.follows_a_metric]
+    by_count = [pair for pair in pairs(Runs(plan.candidate, plan.reference)) if not pair.follows_a_metric]
     is_paired = not (any(plan.reach.unpaired) or plan.reach.cut_short)
-    return is_paired and all(pace is None or abs(pace - 1) < 1e-9 for pace in paces)
+    return is_paired and all(pair.rates_are_comparable and allowed_drift(pair) == NO_DRIFT for pair in by_count)
 
 
 def _mode(trial: Trial, fact: Fact) -> Gap:
@@ -72,6 +73,8 @@ def compare(trial: Trial) -> Outcome:
         outcome.doubt = (
             f"the replay did not reach step {missed[0] + 1:,}, where the run changes ({reach.changes[missed[0]]})"
         )
+    elif not is_whole and (notes := trial.plan.reference.notes("signature") + trial.plan.candidate.notes("signature")):
+        outcome.doubt = notes[0]
     elif is_whole and len(paired) < 0.8 * last - 1:
         outcome.doubt = f"only {len(paired):,} of {last:,} steps had the same samples on both sides"
     elif not is_whole and not all(
