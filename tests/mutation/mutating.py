@@ -141,7 +141,8 @@ def _seeds_in(node: ast.AST) -> list[ast.AST]:
         name = _last_name(node.func)
         if _names_a_seed(name) or name in _TAKE_A_SEED:
             return [*node.args, *node.keywords]
-        return [keyword for keyword in node.keywords if _names_a_seed(keyword.arg)]
+        # A broadcast's source only decides whose draws are kept.
+        return [keyword for keyword in node.keywords if _names_a_seed(keyword.arg) or keyword.arg == "src"]
     if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         named = any(_names_a_seed(_last_name(part)) for target in targets for part in ast.walk(target))
