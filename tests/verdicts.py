@@ -28,3 +28,7 @@ def assert_clean(result):
 
 def assert_same(result):
     assert result.verdict == "same", to_text(result)
+
+
+def part(result, name):
+    return next(row for row in result.coverage if row.part == name)

@@ -27,7 +27,7 @@ FAULTS = {
     "unsynced": "unsynced-gradients",
     "early clip": "clip-before-sync",
     "layer": "step-mismatch",
-    "optimizer": "step-mismatch",
+    "optimizer": "optimizer-mismatch",
 }
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from programs import BROADCAST_BY_HAND, PARTS, lines, program
-from verdicts import assert_clean, assert_names, assert_same
+from verdicts import assert_clean, assert_names, assert_same, part
 
 SEQUENCES = """
 dataset = [({"tokens": torch.arange(2 + i % 7) * (i + 1) % 11 + 1}, Y[i]) for i in range(240)]
@@ -90,7 +90,7 @@ CORRECT = {
 def test_a_correct_program_is_proved(check_script, parts):
     result = check_script(program(**parts))
     assert_same(result)
-    assert result.proof["steps"] == 3
+    assert result.proof["steps"] >= 20
     assert result.proof["error"] < result.proof["tolerance"] < 1e-3
 
 
@@ -99,7 +99,7 @@ def test_a_correct_program_is_proved(check_script, parts):
     [
         ("net[1].weight.register_hook(lambda g: g * 1.001)", "gradient of `1.weight`"),
         ("net[1].register_full_backward_hook(lambda m, given, taken: (given[0] * 1.001,))", "backward pass of `1`"),
-        ("net[1].register_forward_hook(lambda m, given, made: made * 1.001)", "forward pass of `1`"),
+        ("net[1].register_forward_hook(lambda m, given, made: made * torch.tensor(1.001))", "forward pass of `1`"),
     ],
 )
 def test_an_error_of_a_thousandth_is_placed_in_its_layer(check_script, fault, where):
@@ -107,25 +107,26 @@ def test_an_error_of_a_thousandth_is_placed_in_its_layer(check_script, fault, wh
     assert where in assert_names(result, "step-mismatch", "nn.Linear(16, 16)").message
 
 
-def test_another_optimizer_setting_shows_in_the_update(check_script):
-    optimizer = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.01 * world)"
-    assert "update" in assert_names(check_script(program(optimizer=optimizer)), "step-mismatch", "SGD").message
+def test_inputs_that_depend_on_the_rest_of_the_batch_are_coupled(check_script):
+    result = check_script(program(loss="loss = F.cross_entropy(model(x - x.mean(0)), y)"))
+    assert "input" in assert_names(result, "batch-coupling", "x.mean(0)").message
+    assert result.is_exhaustive
 
 
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
-        ({"loss": "loss = F.cross_entropy(model(x - x.mean(0)), y)"}, "not the same rows"),
+        ({"loss": "loss = F.cross_entropy(model(x + x[torch.randperm(len(x))]), y)"}, "not the same rows"),
         ({"net": PARTS["net"].replace("Tanh", "RReLU")}, "cannot be made equal"),
         ({"loss": PARTS["loss"] + " * (1 + os.urandom(1)[0] + os.urandom(1)[0] / 7)"}, "does not repeat itself"),
     ],
-    ids=["inputs differ", "unknown noise", "unrepeatable"],
+    ids=["mixup", "unknown noise", "unrepeatable"],
 )
 def test_what_cannot_be_verified_is_unproven_and_no_accusation(check_script, parts, reason):
     result = check_script(program(**parts))
     assert_clean(result)
     assert result.verdict == "unproven"
-    assert reason in result.checks[0].reason
+    assert reason in part(result, "step").reason
 
 
 def test_the_samples_and_weights_are_removed_afterwards(check_script, tmp_path):

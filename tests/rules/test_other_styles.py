@@ -122,12 +122,6 @@ def test_statistics_of_a_shard_that_are_applied_in_the_loop(prove):
     assert_same(prove(loss=loss.format(":")))
 
 
-def test_statistics_of_the_batch_are_unproven_and_not_accused(prove):
-    result = prove(loss="loss = F.cross_entropy(model(x - x.mean(0)), y)")
-    assert_clean(result)
-    assert result.verdict == "unproven"
-
-
 def test_files_that_are_listed_in_the_order_of_a_set(observe):
     dataset = "dataset = [(X[int(name)], Y[int(name)]) for name in {}(set(map(str, range(240))))]"
     assert_names(observe(dataset=dataset.format("list")), "split-mismatch", "DataLoader")

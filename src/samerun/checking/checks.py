@@ -14,7 +14,7 @@ from samerun.checking.observing import Observed, observe
 from samerun.checking.patching import with_patch
 from samerun.checking.restarting import restart
 from samerun.checking.restoring import with_the_batch_restored
-from samerun.checking.results import conclude
+from samerun.checking.results import conclude, without_training
 from samerun.errors import SamerunError
 from samerun.evidence import xla_replicas
 from samerun.findings import Result
@@ -54,7 +54,10 @@ def check(
 
 
 def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
-    return with_the_batch_restored(workspace, reference, candidate, *examine(workspace, reference, candidate), examine)
+    sides = theirs, own = _observe(workspace, reference, candidate)
+    if theirs.run.trained and not (own.run.trained or theirs.failed or own.failed) and own.run.notes("unmoved"):
+        return without_training(theirs.run, own.run, [str(side.setup.command) for side in sides])
+    return with_the_batch_restored(workspace, reference, candidate, *_judge(workspace, sides), examine)
 
 
 def _compare_cured(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
@@ -62,10 +65,19 @@ def _compare_cured(workspace: Workspace, reference: Setup, candidate: Setup) -> 
 
 
 def examine(workspace: Workspace, reference: Setup, candidate: Setup) -> tuple[Result, Runs]:
-    sides = theirs, own = observe(workspace, [reference, candidate])
+    return _judge(workspace, _observe(workspace, reference, candidate))
+
+
+def _observe(workspace: Workspace, reference: Setup, candidate: Setup) -> list[Observed]:
+    sides = observe(workspace, [reference, candidate])
     if workspace.settings.keep:
         for side in sides:
             shutil.copytree(side.watch.record, workspace.settings.keep / side.setup.name, dirs_exist_ok=True)
+    return sides
+
+
+def _judge(workspace: Workspace, sides: list[Observed]) -> tuple[Result, Runs]:
+    theirs, own = sides
     for side in sides:
         if not side.run.trained or side.run.notes("fault") or (side is theirs and side.failed):
             raise failure(side)

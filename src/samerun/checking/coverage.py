@@ -47,7 +47,9 @@ def _step(replay: Replay) -> Coverage:
         extent += f", with {count(len(replay.rounds) - 1, 'cause')} neutralised"
     if replay.repetition != 1:
         return Coverage("step", "different", f"on equal samples, {extent}", "the global batches differ")
-    return Coverage("step", "equal", extent)
+    # A cause that was neutralised still differs, unless it belongs to another part.
+    is_own = any(found.unexplained or any(gap.topic == "loss" for gap in found.causes) for found in replay.rounds)
+    return Coverage("step", "different" if is_own else "equal", extent)
 
 
 def _row(row: Coverage, causes: Sequence[Finding], checks: Sequence[Check]) -> Coverage:

@@ -10,8 +10,9 @@ from samerun.evidence.axes import columns
 from samerun.evidence.endings import whereabouts
 from samerun.evidence.gradients import layers, measured
 from samerun.findings import Check, Result, Side
-from samerun.record.replayed import Replay, relative
+from samerun.record.replayed import Gap, Replay, relative
 from samerun.record.run import Run, Runs
+from samerun.rules._kit import count, named
 
 _NAMED_RANKS = 8
 
@@ -19,16 +20,16 @@ _NAMED_RANKS = 8
 def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = ()) -> Result:
     """`commands` are the reference's and the candidate's, where they are known better than the records know them."""
     findings, checks = rules.judge(runs)
-    named = {"reference": runs.reference, "candidate": runs.candidate}
-    gaps = [gap for name, run in named.items() if run for gap in _gaps(name, run)]
+    sides = {"reference": runs.reference, "candidate": runs.candidate}
+    gaps = [gap for name, run in sides.items() if run for gap in _gaps(name, run)]
     checks += [Check("record", "skipped", gap, blocks_proof=True) for gap in gaps]
-    notes = [note for run in named.values() if run for note in run.notes() if note not in run.notes("fault")]
+    notes = [note for run in sides.values() if run for note in run.notes() if note not in _unshown(run)]
     notes += [
         f"{check.reason[0].upper()}{check.reason[1:]}."
         for check in checks
         if check.name == "low-precision" and check.status == "skipped"
     ]
-    setups = {(run.device, run.world, len(run.streams)) for run in named.values() if run}
+    setups = {(run.device, run.world, len(run.streams)) for run in sides.values() if run}
     if runs.reference and setups == {("cpu", 1, 1)}:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")
     return Result(
@@ -36,11 +37,15 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         checks=(_replay_check(runs.replay), *checks),
         reference=_side(runs.reference, commands[:1], runs.candidate) if runs.reference else None,
         candidate=_side(runs.candidate, commands[1:], runs.reference or runs.candidate),
-        notices=tuple(dict.fromkeys([*notices, *simulation.notices(named), *skims.notices(named), *notes])),
+        notices=tuple(dict.fromkeys([*notices, *simulation.notices(sides), *skims.notices(sides), *notes])),
         proof=_proof(runs.replay),
         coverage=coverage(runs.replay, findings, checks),
         first_steps=tuple(runs.replay.first_steps if runs.replay else ()),
     )
+
+
+def _unshown(run: Run) -> list[str]:
+    return run.notes("fault") + run.notes("unmoved")
 
 
 def _side(run: Run, command: Sequence[str], other: Run) -> Side:
@@ -104,3 +109,21 @@ def _proof(replay: Replay | None) -> dict[str, Any] | None:
         "neutralised": replay.neutralised,
         "layers": layers(worst.gradients),
     }
+
+
+def without_training(reference: Run, candidate: Run, commands: Sequence[str]) -> Result:
+    """The candidate ran to its end, and its weights never changed."""
+    theirs, backwards = reference.first, max((s.status.backwards for s in candidate.all_streams), default=0)
+    made = f"no step, in {count(backwards, 'backward pass', 'backward passes')}" if backwards else "no step"
+    stepped_at = theirs.location(*(optimizer.step_site for optimizer in theirs.optimizers.values()))
+    gap = Gap("length", "training takes", made, count(theirs.status.steps, "step"), 0, stepped_at)
+    fix = "make the candidate reach this step; it may skip its training, or resume from a finished run"
+    finding = named("length-mismatch", gap, "only the reference gets here", fix)
+    reason = "the candidate does not train"
+    return Result(
+        findings=(finding,),
+        checks=(Check("replay", "skipped", reason), Check(finding.code, "failed", finding.message)),
+        reference=_side(reference, commands[:1], reference),
+        candidate=Side(commands[1], candidate.world, 0, 0, "", "finished"),
+        coverage=coverage(Replay("unproven", reason), [finding], []),
+    )

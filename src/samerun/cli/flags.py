@@ -57,7 +57,7 @@ class RunFlags:
         Parameter(negative="--no-replay", help='Compare steps on equal weights and samples, which "same" needs.'),
     ] = None
     replay_steps: Annotated[
-        int | None, Parameter(help=f"Optimizer steps to replay. Default: {Settings.replay_steps}.")
+        int | None, Parameter(help=f"The fewest steps of each optimizer to replay. Default: {Settings.replay_steps}.")
     ] = None
     scratch: Annotated[Path | None, Parameter(help="The folder for temporary files.")] = None
 

@@ -36,7 +36,7 @@ def notice(name: str, run: Run) -> str | None:
 def notices(named: dict[str, Run | None]) -> list[str]:
     found = [text for name, run in named.items() if run and (text := notice(name, run))]
     meaning = (
-        "Skimmed steps do not train. They show the learning rate, the start of each epoch and the evaluations; "
-        "every other check covers only the steps before them."
+        "Skimmed steps do not train. They show the learning rate, the start of each epoch, the evaluations, and where "
+        "a step changes, so that it can be replayed there."
     )
     return [" ".join([*found, meaning])] if found else []

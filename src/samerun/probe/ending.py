@@ -18,8 +18,8 @@ from samerun.inject.frames import Frame, is_users
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import steps
 from samerun.loop.batches import feed
-from samerun.loop.signals import thread
-from samerun.probe import evaluation
+from samerun.loop.signals import position, thread
+from samerun.probe import evaluation, weights
 from samerun.probe.recorder import guarded, options, recorder
 from samerun.probe.steps import write_last_steps
 from samerun.record import schema
@@ -36,6 +36,8 @@ def _end(how: Literal["finished", "stopped", "crashed"], error: BaseException | 
     evaluation.close_window()
     write_last_steps()
     record.read_deferred()
+    if options.checking and how == "finished" and not position().steps:
+        weights.note_if_unmoved()
     event = schema.End(how, time.time())
     if error is not None:
         event.error, event.site = type(error).__name__, record.site(_raised_at(error))

@@ -28,6 +28,7 @@ class _Described:
     def __init__(self) -> None:
         # Model key -> whether it was being trained when it was described.
         self.models: dict[str, bool] = {}
+        self.digests: dict[str, int] = {}
 
 
 def finite(value: float) -> float | None:
@@ -66,13 +67,27 @@ def describe(model: Model, training: bool) -> None:
 
     def finish(tensors: list[Tensor]) -> None:
         for weight, values in zip(weights, tensors, strict=True):
-            weight.digest = zlib.crc32(raw_bytes(values))
+            weight.digest = record.state(_Described).digests[f"{model.key}/{weight.name}"] = zlib.crc32(
+                raw_bytes(values)
+            )
             if values.is_floating_point() and len(values) > 1:
                 deviation, mean = torch.std_mean(values.float())
                 weight.mean, weight.deviation = finite(mean.item()), finite(deviation.item())
         record.add(event)
 
     record.when_read(samples, finish)
+
+
+def note_if_unmoved() -> None:
+    """Of a run that ends without a step. Its script may have updated the weights by hand, or not at all."""
+    first = recorder().state(_Described).digests
+    known = [(f"{model.key}/{held.name}", held) for model in models.known_models() for held in model.tensors()]
+    now = {name: held.tensor for name, held in known if name in first and held.is_parameter}
+    is_seen = now or not position().backwards
+    if is_seen and all(
+        first[name] == zlib.crc32(raw_bytes(strided(local(t), _MOST_VALUES))) for name, t in now.items()
+    ):
+        recorder().note("unmoved", "The weights never change.")
 
 
 @guarded

@@ -74,6 +74,8 @@ class Diagnosis:
         kinds = ["weight", "buffer"] if self.plan.same_layout else ["weight"]
         used = [(rank, one) for rank, one in state.moved(whole, *kinds) if one.turn == turn]
         stale = [state.movement(used)] if used and self._has_a_teacher() else []
+        for fact in self.traced.facts("gradients", lambda fact: fact.turn == turn):
+            return [Gap("optimizer", "this step's gradients are", fact.own[0], fact.theirs[0], turn, fact.at)]
         return held or tied or noise.lacking_dropout(whole, turn) or optimizer.blocking(whole, turn) or stale
 
     def _has_a_teacher(self) -> bool:

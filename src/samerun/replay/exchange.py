@@ -232,6 +232,8 @@ class Sample:
     summary: Summary
     # It was fetched at the lead's index.
     indexed: bool = False
+    # With no loader: the selection that each part comes from.
+    selections: list[str] = field(default_factory=list)
 
 
 @dataclass

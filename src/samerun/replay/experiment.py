@@ -38,6 +38,8 @@ class Experiment:
         self.workspace, self.setups, self.plan = workspace, (reference, candidate), plan
         self.changes: dict[str, Any] = {}
         self._store: str | None = None
+        # A run that was short enough to be trained whole has not shown yet that it can be skimmed.
+        self._may_skim = not (plan.reference.skimmed or plan.candidate.skimmed)
 
     def _told(self, side: int, plan: Plan, changes: Mapping[str, Any]) -> Instructions:
         told = plan.instructions(side)
@@ -48,7 +50,7 @@ class Experiment:
 
     def _order(self, side: int, told: Instructions, **options: Any) -> Order:
         run = self.plan.candidate if side else self.plan.reference
-        return Order(self.setups[side], told, skims=run.skimmed, **options)
+        return Order(self.setups[side], told, skims=run.skimmed or self._may_skim, **options)
 
     def _lead(self, doing: str, plan: Plan, changes: Mapping[str, Any]) -> list[Report]:
         if self._store is not None:
@@ -59,7 +61,13 @@ class Experiment:
 
     def whole(self, doing: str) -> Trial:
         """Over all the plan's steps, once more for as long as that teaches how to pair the noise."""
-        trial = self._whole(doing)
+        try:
+            trial = self._whole(doing)
+        except Unproven:
+            if not self._may_skim or len(self.plan.reach.ranges) < 2:
+                raise
+            self._may_skim = False
+            trial = self._whole(doing)
         for _ in range(2):
             known = self.changes.get("pairings", {})
             new = {**pairings(trial.lead, trial.candidate, bool(trial.instructions.deals[0][0].loops)), **known}
@@ -121,7 +129,8 @@ class Experiment:
     ) -> list[ReplayedStep]:
         """One more pass of a side up to that turn, under a further job, compared with the last trial's lead."""
         last = self.last
-        changes = {"ranges": _cut(last.instructions.ranges, until), "substitute": last.instructions.substitute}
+        changes = {key: getattr(last.instructions, key) for key in ("substitute", "flat_noise")}
+        changes["ranges"] = _cut(last.instructions.ranges, until)
         told = self._told(int(side == "candidate"), last.plan, changes)
         (reports,) = run_passes(self.workspace, [self._order(int(side == "candidate"), told, layers=job)], doing)
         if not (steps := compare(last.lead, self._floor, reports, last.plan.still, False)):

@@ -34,7 +34,10 @@ def run_passes(workspace: Workspace, orders: Sequence[Order], doing: str) -> lis
         file = folder / "instructions.json"
         file.write_bytes(msgspec.json.encode(dataclasses.replace(order.instructions, output=str(folder))))
         job = {**order.layers, **_skimming(workspace, order, folder), "samerun.replay.inside": {"file": str(file)}}
-        watches.append(Watch(workspace.start(order.setup, job, folder), folder, folder, workspace.settings.timeout))
+        # Under skimming, each rank has the probe's status beside the replay's.
+        ranks = len(order.instructions.deals) * (1 + ("samerun.skim" in job))
+        running = workspace.start(order.setup, job, folder)
+        watches.append(Watch(running, folder, folder, workspace.settings.timeout, ranks))
         if not workspace.side_by_side or order is orders[-1]:
             wait_for(watches, lambda: workspace.progress(f"replaying: {doing}", None))
     return [_reports(order, watch) for order, watch in zip(orders, watches, strict=True)]
@@ -49,10 +52,9 @@ def _skimming(workspace: Workspace, order: Order, folder: Path) -> dict[str, dic
         [step_of(start - 1, told.unpaired) + 1 if start else 0, step_of(stop, told.unpaired)]
         for start, stop in told.ranges
     ]
-    limits = {"samples": settings.max_samples, "train_seconds": 0, "skim_seconds": 2 * settings.skim_seconds}
     return {
         "samerun.probe": {"folder": str(folder), "checking": True},
-        "samerun.skim": {"folder": str(folder), "real_steps": real, **limits},
+        "samerun.skim": {"folder": str(folder), "real_steps": real, "skim_seconds": 2 * settings.skim_seconds},
     }
 
 

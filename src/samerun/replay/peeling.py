@@ -148,7 +148,7 @@ class _Peeling:
             outcomes["data"] = Outcome(doubt=f"the sides train on other samples, and {obstacle}")
         if is_compensated(head):
             outcomes["schedule"].gaps = [gap for gap in outcomes["schedule"].gaps if gap.topic != "rate"]
-        if last.differing and not last.instructions.substitute:
+        if last.differing and not data.was_substituted(last):
             outcomes["data"].doubt = (
                 outcomes["data"].doubt or "samples are compared through the gradients, which differ"
             )

@@ -8,6 +8,7 @@ import math
 import random
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from samerun.evidence.axes import columns
@@ -54,6 +55,14 @@ class Plan:
     # Each rank and micro-batch of the candidate has one of the reference's, of its size.
     same_layout: bool = True
     is_split: tuple[bool, bool] = (False, False)
+
+    @cached_property
+    def draws_its_rows(self) -> bool:
+        """With no loader: a draw for each sample chooses it, so keying that draw deals the samples."""
+        sites = noise_sites(self.reference.first).values()
+        return any(
+            s.first.kind == "choice" and s.first.with_gradients and s.first.shape[:1] == [s.batch] for s in sites
+        )
 
     def instructions(self, side: int) -> Instructions:
         run = self.candidate if side else self.reference
@@ -183,7 +192,8 @@ def _orders(plan: Plan, turn: int, groups: list[list[_Slot]], ids: Iterator[int]
     if totals[0] == totals[1] and dealing != "uniform":
         pool = list(itertools.islice(ids, totals[0]))
         own = _natural_order(groups, pool)
-        plan.substitute |= groups[0][0].batch.source is None and (own is None or bool(plan.axis) or dealing != "plain")
+        is_natural = own is not None and not plan.axis and dealing == "plain"
+        plan.substitute |= groups[0][0].batch.source is None and not (is_natural or plan.draws_its_rows)
         return [pool, random.Random(turn).sample(pool, len(pool)) if dealing == "redealt" else own or pool]
     # Each side keeps its shapes, and fills them by repeating a smaller batch.
     size = math.gcd(*(sizes[0] + sizes[1] if dealing == "uniform" else totals))
@@ -194,7 +204,7 @@ def _orders(plan: Plan, turn: int, groups: list[list[_Slot]], ids: Iterator[int]
     elif totals[0] != totals[1] or (size == 1 < max(sizes[0] + sizes[1])):
         plan.still[turn] = totals[1] / totals[0]
     pool = [-number for number in itertools.islice(ids, size)]
-    plan.substitute |= groups[0][0].batch.source is None
+    plan.substitute |= groups[0][0].batch.source is None and not plan.draws_its_rows
     if dealing == "uniform":
         return [pool * (total // size) for total in totals]
     orders = [[pool[slot * size // total] for slot in range(total)] for total in totals]

@@ -89,12 +89,13 @@ def judge(runs: Runs) -> tuple[list[Finding], list[Check]]:
             behind = _behind(runs, explained)
         outcomes = [] if code in explained else _outcomes(rule, runs)
         found = list({(f.location, f.message): f for f in reversed(outcomes) if isinstance(f, Finding)}.values())[::-1]
+        consequences = _consequences(code) if found else ()
         found = found or (behind or {}).get(code, [])
         unchecked = [outcome for outcome in outcomes if isinstance(outcome, Unchecked)]
         findings += found
         if any(finding.severity != "note" for finding in found):
             checks.append(Check(code, "failed", found[0].message))
-            for other in _consequences(code):
+            for other in consequences:
                 explained.setdefault(other, code)
         elif code in explained:
             checks.append(Check(code, "skipped", f"it would follow from {explained[code]}"))

@@ -28,6 +28,8 @@ def name(runs: Runs, gap: Gap) -> Finding | None:
         fix = f"give {listed(gap.names)} the reference's group; a wrapper changes the names that groups are picked by"
     elif gap.what.endswith("` is"):
         fix = f"use {gap.theirs}"
+    elif gap.what == "this step's gradients are":
+        fix = "zero the gradients and call `backward` once for each micro-batch, as the reference does"
     elif "clipped" in gap.what:
         fix = f"clip it {gap.theirs}"
     return named("optimizer-mismatch", gap, "is not the reference's", fix, step_at(runs))

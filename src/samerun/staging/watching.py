@@ -28,6 +28,8 @@ class Watch:
     record: Path
     diagnostics: Path
     timeout: float
+    # Where it is known how many processes report, the run is over as soon as all have, and not before.
+    ranks: int = 0
     over: bool = False
     hung: bool = False
     exit_codes: list[int | None] = field(default_factory=list)
@@ -56,7 +58,7 @@ class Watch:
 
     def _has_ended(self, now: float) -> bool:
         endings = [status.ended for status in self.statuses]
-        if "stopped" in endings and all(endings):
+        if ("stopped" in endings or self.ranks) and all(endings) and len(endings) >= self.ranks:
             return True
         failed = any(self.exit_codes) or "crashed" in endings
         # A script can hang after its last line of work, while it frees its process group.

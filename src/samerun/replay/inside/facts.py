@@ -38,11 +38,16 @@ def lead_lacks(key: str) -> bool:
     return _theirs is not None and stage.in_range() and key not in _theirs
 
 
+def publish() -> None:
+    table = _begin()
+    if stage.told.lead:
+        shelf.put_value(f"facts {_turn}", table)
+
+
 def close() -> int:
     """Ends the turn's table, and gives its place in the report."""
     table, tables = _begin(), stage.report.tables
-    if stage.told.lead:
-        shelf.put_value(f"facts {_turn}", table)
+    publish()
     stage.report.last_facts = {}
     for place in range(len(tables) - 1, max(len(tables) - 5, -1), -1):
         if tables[place] == table:

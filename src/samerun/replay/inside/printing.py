@@ -114,15 +114,23 @@ def _evaluated(call: Call, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _sanity_check(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """It takes two batches of whatever size, only to see that nothing fails."""
+    count = len(stage.report.lines)
+    result = call(*args, **kwargs)
+    del stage.report.lines[count:]
+    return result
+
+
 def install() -> None:
     batches.delivered.connect(_delivered)
     loaders.pass_ended.connect(_evaluation_goes_on)
     for stream in {sys.stdout, sys.stderr}:
         if isinstance(stream, io.TextIOWrapper):
             _listen(stream)
-    for target in ("builtins:open", "io:open"):
-        intercept(target, Layer.REPLAY, _open)
+    intercept("builtins:open", Layer.REPLAY, _open)
     for target in _TRACKERS:
         intercept(target, Layer.REPLAY, _tracked)
     for package in _LIGHTNING:
+        intercept(f"{package}.trainer.trainer:Trainer._run_sanity_check", Layer.REPLAY, _sanity_check)
         intercept(f"{package}.loops.evaluation_loop:_EvaluationLoop._on_evaluation_end", Layer.REPLAY, _evaluated)

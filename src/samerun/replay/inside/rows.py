@@ -48,6 +48,7 @@ def deal(tensor: Tensor, ids: list[int], loader: int, name: str) -> Tensor:
             _described[loader, id(ids), place] = ids, Sample(loader, sample, [])
             stage.report.samples.append(_described[loader, id(ids), place][1])
         _described[loader, id(ids), place][1].summary.append(of_array(row))
+        _described[loader, id(ids), place][1].selections.append(name)
     own = bytes(raw_bytes(rows))
     width = len(own) // len(ids)
     offers = ((sample, functools.partial(bytes, own[n * width : (n + 1) * width])) for n, sample in enumerate(ids))

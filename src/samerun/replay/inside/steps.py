@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import batches, models, steps
 from samerun.loop.batches import Batch, feed
-from samerun.loop.signals import thread
+from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_distributed, tensors_in
 from samerun.replay.exchange import StepReport
 from samerun.replay.inside import facts, hand, settings, shelf, stage, store, weights
@@ -26,6 +26,8 @@ _MOST_TURNS_BEYOND = 8
 
 _ids: list[int | None] = []
 _sizes: list[int] = []
+# The tensors that had a gradient when the traced step's first backward pass began.
+_left_over: set[int] = set()
 _losses: list[Tensor] = []
 _withheld: list[tuple[Tensor, Tensor | None]] = []
 _current: StepReport | None = None
@@ -47,6 +49,9 @@ def _trained(batch: Batch) -> None:
 
 def _backward(call: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if not (steps.in_backward() or thread.module_depth):
+        if stage.is_traced() and not position().micro_batch:
+            left = (tensor for tensor in weights.held_tensors() if type(tensor.grad) is Tensor)
+            _left_over.update(id(tensor) for tensor in left if store.whole(tensor.grad).any())
         if stage.turn() < _TURNS_WITH_A_LOSS or stage.is_traced():
             _losses.extend(loss.detach() for _, loss in tensors_in(tensors) if loss.numel() == 1)
         if stage.told.loss_factor != 1 and isinstance(tensors, Tensor):
@@ -82,6 +87,10 @@ def _gradients_ready(optimizer: Optimizer) -> None:
     else:
         _compare_gradients(report, named, own, theirs, scale)
     _note_tensors(optimizer, names, own)
+    facts.note(
+        "gradients",
+        "added to earlier ones" if _left_over & own else "new" if position().micro_batch else "not computed",
+    )
     settings.before_update(optimizer, report, names)
     report.facts = facts.close()
     if turn in told.still:
@@ -169,7 +178,7 @@ def _stepped(optimizer: Optimizer) -> None:
     if _current is not None:
         weights.after_update(set(map(id, steps.parameters_of(optimizer))), _current.updates)
     _current = None
-    for listed in (_withheld, _ids, _sizes, _losses):
+    for listed in (_withheld, _ids, _sizes, _losses, _left_over):
         listed.clear()
 
 
@@ -183,5 +192,6 @@ def install() -> None:
     batches.trained.connect(_trained)
     intercept("torch.autograd:backward", Layer.REPLAY, _backward)
     steps.gradients_ready.connect(_gradients_ready)
+    stage.finishing.connect(facts.publish)
     steps.stepped.connect(_stepped)
     steps.step_counted.connect(_step_counted)

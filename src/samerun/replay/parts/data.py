@@ -274,11 +274,32 @@ def _covered(ranks: tuple[Sampled, ...]) -> set[int] | None:
     return {index for rank in ranks for index in rank.indices} if all(rank.complete for rank in ranks) else None
 
 
+def _keep_common_selections(reports: list[Report]) -> None:
+    """A slice that happens to be as long as one side's batch is taken for a selection on that side only."""
+    samples = [sample for report in reports for sample in report.samples if sample.selections]
+    common = set.intersection(
+        *({name for sample in report.samples for name in sample.selections} for report in reports)
+    )
+    for sample in samples:
+        kept = sorted(pair for pair in zip(sample.selections, sample.summary, strict=True) if pair[0] in common)
+        sample.selections, sample.summary = [name for name, _ in kept], [part for _, part in kept]
+    for report in reports:
+        report.samples = [sample for sample in report.samples if sample.summary]
+        report.sources = {name: rows for name, rows in report.sources.items() if name in common}
+
+
+def was_substituted(trial: Trial, loader: int = 0) -> bool:
+    """With no loader, there may have been no selection to replace."""
+    told = trial.instructions
+    return told.substitute and (bool(told.deals[0][loader].loops) or any(r.samples for r in trial.candidate))
+
+
 def compare(trial: Trial, census: Callable[[], tuple[list[Report], list[Report]]]) -> Outcome:
     """Without substitution, each side's own samples went into gradients that were compared."""
+    _keep_common_selections([*trial.lead, *trial.candidate])
     outcomes = []
     for loader in range(len(trial.instructions.deals[0])):
-        if trial.instructions.substitute:
+        if was_substituted(trial, loader):
             outcome = _by_content(trial, loader, census)
         else:
             samples = {sample for turn in trial.turns for step in turn.theirs for sample in step.ids}

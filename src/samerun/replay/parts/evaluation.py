@@ -189,7 +189,8 @@ class Numbers:
                 )
                 return Gap("reported", what, first.own.text, first.theirs.text, first.turn - 1, location(first.own.at))
         for first in found:
-            if first.field in self.own or not evaluates:
+            is_reworded = any(field not in self.theirs and first.turn in self.own[field] for field in self.own)
+            if first.field in self.own or not (evaluates and is_reworded):
                 own, theirs = (
                     f"reported as {one.text}" if one else "not reported" for one in (first.own, first.theirs)
                 )

@@ -1,0 +1,208 @@
+"""Each part of a run: a difference in it is named with both values, and its look-alike is proved."""
+
+import pytest
+from programs import PARTS, lines, program
+from verdicts import alarms, assert_names, assert_same, part
+
+AUGMENTED = """
+class Rows(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+    def __len__(self):
+        return len(self.y)
+    def __getitem__(self, index):
+        row = self.x[index].flip(0) if random.random() < {chance} else self.x[index]
+        return row + 0.1 * torch.randn(6), self.y[index]
+dataset = Rows({rows})
+random.seed(rank)
+"""
+OWN_SHARD = "loader = DataLoader(dataset, batch, shuffle=True)"
+STREAM = """
+class Stream(IterableDataset):
+    def __iter__(self):
+        for place in {places}:
+            yield X[place % 240] * {scale} + place // 240, Y[place % 240]
+dataset = Stream()
+"""
+STREAMED = {"loader": "loader = DataLoader(dataset, batch)", "epoch": "pass"}
+DROPOUT = "net = nn.Sequential(nn.Linear(6, 16), nn.Dropout({}), nn.Linear(16, 3))"
+AVERAGE = {
+    "scheduler": lines(PARTS["scheduler"], "shadow = [p.detach().clone() for p in net.parameters()]"),
+    "step": lines(PARTS["step"], "for kept, p in zip(shadow, net.parameters()):\n    kept.lerp_(p.data, {})"),
+}
+EVALUATION = """
+with torch.no_grad():
+    own_x, own_y = held_x[rank::world], held_y[rank::world]
+    sums = torch.tensor([F.cross_entropy(net(own_x), own_y, reduction="sum"), len(own_y)])
+{reduction}
+mean_loss = loss.detach().clone()
+dist.all_reduce(mean_loss)
+if rank == 0:
+    print(f"{{world}} ranks, {{time.time()}}: train {{loss:.4f}} held-out {{{value}:.4f}}")
+"""
+
+
+def evaluating(reduction="dist.all_reduce(sums)", value="sums[0] / sums[1]", **parts):
+    end = EVALUATION.format(reduction=reduction, value=value)
+    return program(group=lines(PARTS["group"], "import time"), end=end, **parts)
+
+
+def averaging(rate):
+    return program(scheduler=AVERAGE["scheduler"], step=AVERAGE["step"].format(rate))
+
+
+def stream(places="range(rank, 240, world)", scale="1", **parts):
+    return program(dataset=STREAM.format(places=places, scale=scale), **STREAMED, **parts)
+
+
+def augmented(chance, sharded=False):
+    rows = "X[rank::world], Y[rank::world]" if sharded else "X, Y"
+    parts = {"loader": OWN_SHARD, "epoch": "pass"} if sharded else {}
+    return program(dataset=AUGMENTED.format(chance=chance, rows=rows), **parts)
+
+
+DIFFERENT = {
+    "augmentation": (augmented("0.25 * world"), "input-mismatch", "DataLoader", "samples differ"),
+    "augmentation of a shard": (augmented("0.3 * world", sharded=True), "input-mismatch", "DataLoader", "samples"),
+    "a stream's values": (stream(scale="(1 + world / 100)"), "input-mismatch", "DataLoader", "samples"),
+    "half of an endless stream": (
+        stream("itertools.count(rank, world * world)", loop="for x, y in itertools.islice(loader, 10):"),
+        "missing-samples", "DataLoader", "the ranks get",
+    ),
+    "after the loader": (
+        program(loss="loss = F.cross_entropy(model(x * (0.7 + 0.1 * world)), y)"), "input-mismatch", "0.7", "0.9 here",
+    ),
+    "a sampler that shuffles": (
+        program(loader=PARTS["loader"].replace("world, rank)", "world, rank, shuffle=world > 1)")),
+        "sampling-mismatch", "DataLoader", "shuffled here",
+    ),
+    "an initialiser": (
+        program(net=lines(PARTS["net"], "nn.init.normal_(net[2].bias, std=0.02 + 0.001 * world)")),
+        "init-mismatch", "nn.Linear", "`2.bias`",
+    ),
+    "a width": (
+        program(net="net = nn.Sequential(nn.Linear(6, 8 * world), nn.Linear(8 * world, 3))"),
+        "model-mismatch", "nn.Linear", "(16, 6) here, and of shape (8, 6)",
+    ),
+    "a slope": (
+        program(net=PARTS["net"].replace("Tanh()", "LeakyReLU(0.1 * world)")), "model-mismatch", "Leaky", "0.2 here",
+    ),
+    "an activation": (
+        program(net=PARTS["net"].replace("Tanh()", "Tanh() if world == 1 else nn.GELU()")),
+        "model-mismatch", "GELU", "GELU here, and Tanh",
+    ),
+    "an average": (averaging("0.001 * world"), "state-mismatch", "lerp_", "0.002 here, and 0.001"),
+    "dropout": (program(net=DROPOUT.format("0.1 * world")), "noise-mismatch", "Dropout", "0.2 here, and 0.1"),
+    "no dropout": (program(net=DROPOUT.format("0.1 * (world == 1)")), "noise-mismatch", "Dropout", "off here"),
+    "a recurrent layer's dropout": (
+        program(
+            net="net = nn.GRU(6, 3, 2, dropout=0.1 * world)", loss="loss = F.cross_entropy(model(x[None])[0][0], y)"
+        ),
+        "noise-mismatch", "GRU", "0.2 here, and 0.1",
+    ),
+    "the strength of noise": (
+        program(loss="loss = F.cross_entropy(model(x + (0.2 + 0.1 * world) * torch.randn_like(x)), y)"),
+        "noise-mismatch", "randn_like", "0.4 here, and 0.3",
+    ),
+    "another rule": (
+        program(optimizer="optimizer = (torch.optim.Adam if world > 1 else torch.optim.AdamW)(model.parameters())"),
+        "optimizer-mismatch", "Adam", "Adam here, and AdamW",
+    ),
+    "state that is reset": (
+        program(end="if world > 1:\n    optimizer.state.clear()"), "optimizer-mismatch", "SGD", "empty here",
+    ),
+    "weights that are clamped": (
+        program(step=lines(PARTS["step"], "if world > 1:\n    net[0].weight.data.clamp_(-0.3, 0.3)")),
+        "optimizer-mismatch", "clamp_", "after the update",
+    ),
+    "clipping on one side": (
+        program(step=lines("if world == 1:\n    nn.utils.clip_grad_norm_(net.parameters(), 0.1)", PARTS["step"])),
+        "optimizer-mismatch", "clip_grad_norm_", "not at all here",
+    ),
+    "one rank left in evaluation mode": (
+        program(net=DROPOUT.format(0.2), end="if rank == 1:\n    net.eval()"), "mode-mismatch", "eval()", "in evaluation",
+    ),
+    "a frozen layer": (
+        program(net=lines(PARTS["net"], "net[0].requires_grad_(world == 1)")), "mode-mismatch", "nn.Linear", "frozen here",
+    ),
+    "epochs": (
+        program(dataset="dataset, epochs = TensorDataset(X, Y), 4 // world"),
+        "length-mismatch", "for x, y", "20 steps here, and 40",
+    ),
+    "no step": (program(step="if world == 1:\n    optimizer.step()"), "length-mismatch", "step()", "no step"),
+    "a shard's loss, beside a reduced training loss": (evaluating("pass"), "partial-evaluation", "net(own_x)", ""),
+    "another number": (
+        evaluating(value="sums[0] / (sums[1] + world)", reduction="sums = torch.tensor([F.cross_entropy(net(held_x), held_y).item(), 1])"),
+        "evaluation-mismatch", "print", "`held-out`",
+    ),
+}  # fmt: skip
+
+EARLY_STOPPING = """
+with torch.no_grad():
+    if F.cross_entropy(net(X), Y) < 0.55:
+        break
+"""
+SAME = {
+    "augmentation, in workers": augmented(0.5).replace("sampler=sampler)", "sampler=sampler, num_workers=1)"),
+    "augmentation of a shard": augmented(0.5, sharded=True),
+    "an endless stream": stream("itertools.count(rank, world)", loop="for x, y in itertools.islice(loader, 10):"),
+    "no seed at all": program(seed="pass", net=DROPOUT.format(0.2)),
+    "another seed": program(seed="torch.manual_seed(7 * world + rank)", net=DROPOUT.format(0.2)),
+    "an average that only the first rank keeps": averaging(0.01).replace("for kept, p in zip(shadow,", "for kept, p in zip(shadow * (rank == 0),"),
+    "times, counts and a rank's training loss": evaluating(),
+    "early stopping": program(
+        dataset="dataset, epochs = TensorDataset(X, Y), 30", net=DROPOUT.format(0.5), end=lines("net.eval()", EARLY_STOPPING, "net.train()")
+    ),
+    "a fused rule": program(optimizer="optimizer = torch.optim.AdamW(model.parameters(), fused=world > 1)"),
+    "a layer without a mode in evaluation mode": program(end="net.train(world == 1)"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("source", "code", "line", "words"), DIFFERENT.values(), ids=DIFFERENT)
+def test_a_difference_is_named_with_both_values(check_script, source, code, line, words):
+    assert words in assert_names(check_script(source), code, line).message
+
+
+@pytest.mark.parametrize("source", SAME.values(), ids=SAME)
+def test_a_look_alike_is_proved(check_script, source):
+    assert_same(check_script(source))
+
+
+def test_causes_are_peeled_until_nothing_else_differs(check_script):
+    loss = "loss = world * F.cross_entropy(model(x), y, torch.tensor([1.0, 2, 9]))"
+    optimizer = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.01 * world)"
+    step = lines("nn.utils.clip_grad_norm_(net.parameters(), 0.1)", PARTS["step"])
+    result = check_script(program(net=DROPOUT.format("0.1 * world"), loss=loss, optimizer=optimizer, step=step))
+    assert sorted(alarms(result)) == ["gradient-scale", "loss-weighting", "noise-mismatch", "optimizer-mismatch"]
+    assert result.is_exhaustive
+    first = result.first_steps[0]
+    assert first.candidate_loss / first.reference_loss == pytest.approx(2, rel=0.2)
+    assert first.candidate_norm / first.reference_norm == pytest.approx(2, rel=0.3)
+
+
+def test_the_rest_is_proved_behind_an_accepted_batch_norm(check_script):
+    net = "net = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Linear(16, 3))"
+    result = check_script(program(net=net), accept=("batch-coupling",))
+    assert (result.verdict, result.is_exhaustive) == ("unproven", True)
+    assert [row.part for row in result.coverage if row.status == "different"] == ["step"]
+
+
+def test_the_rest_is_proved_behind_another_global_batch(check_script):
+    result = check_script(evaluating(loader=PARTS["loader"].replace("dataset, batch", "dataset, 24")))
+    assert (alarms(result), result.is_exhaustive) == (["global-batch-changed"], True)
+    assert part(result, "evaluation").extent.startswith("with the reference's batch")
+
+
+def test_two_files_pair_their_noise_by_module_and_not_by_line(check_script, tmp_path):
+    source = program(net=DROPOUT.format(0.3), loss="loss = F.cross_entropy(model(x + torch.randn_like(x)), y)")
+    (tmp_path / "other.py").write_text("\n\n\n" + source)
+    launch = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=0 PYTHON"
+    assert_same(check_script(source, reference=f"{launch} train.py", candidate=f"{launch} other.py"))
+
+
+def test_no_rule_passes_without_something_to_compare(check_script):
+    result = check_script(program(), n=1)
+    statuses = {check.name: check.status for check in result.checks}
+    assert {statuses[code] for code in ("shared-noise", "unsynced-gradients", "evaluation-mismatch")} == {"skipped"}
+    assert [row.part for row in result.coverage if row.status == "absent"] == ["state", "noise", "evaluation"]
+    assert result.verdict == "same"
