@@ -4,14 +4,16 @@ import os
 import pytest
 
 from samerun.accepting import apply_accepted
-from samerun.findings import Check, Finding, Location, Related, Result, Side
+from samerun.findings import PARTS, Check, Coverage, Finding, Location, Related, Result, Side
 
 SIDE = Side("python train.py", 2, 1, 8, "cpu", "finished")
 
 
 def found(*findings):
     checks = (*(Check(finding.code, "failed") for finding in findings), Check("replay", "passed"))
-    return Result(findings, checks, SIDE, SIDE)
+    codes = tuple(finding.code for finding in findings)
+    rows = (Coverage(part, "different", codes=codes) if part == "noise" else Coverage(part, "equal") for part in PARTS)
+    return Result(findings, checks, SIDE, SIDE, coverage=tuple(rows))
 
 
 def finding(code="shared-noise", location=None, related=()):

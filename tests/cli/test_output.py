@@ -34,7 +34,7 @@ def test_files_are_kept_until_there_is_a_result(project, capsys):
 def test_a_full_disk_does_not_lose_the_report(capsys):
     with pytest.raises(SamerunError, match="cannot write /dev/full"):
         Output(json=Path("/dev/full")).deliver(same(), Settings())
-    assert "same: the replay proved" in capsys.readouterr().out
+    assert "\nsame: " in capsys.readouterr().out
 
 
 def test_with_diff_only_the_patch_is_on_standard_output(capsysbinary):

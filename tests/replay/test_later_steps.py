@@ -88,9 +88,12 @@ def test_a_tie_by_storage_that_does_not_last(check_script):
 @pytest.mark.parametrize(
     ("parts", "code", "line"),
     [
-        ({"loss": "loss = F.cross_entropy(model(x), y, label_smoothing=0.1 * world * (epoch == 3))"}, "objective-mismatch", "smoothing"),
-        ({"loss": lines(LOGITS, "if epoch == 3:\n    loss = loss + hidden.mean(0).square().sum()")}, "batch-coupling", "mean(0)"),
-        ({"end": "optimizer.param_groups[0]['momentum'] = 0.5 / world if epoch == 2 else 0.5"}, "optimizer-mismatch", "SGD"),
+        ({"loss": "loss = F.cross_entropy(model(x), y, label_smoothing=0.1 * world * (epoch == 3))"},
+         "objective-mismatch", "smoothing"),
+        ({"loss": lines(LOGITS, "if epoch == 3:\n    loss = loss + hidden.mean(0).square().sum()")},
+         "batch-coupling", "mean(0)"),
+        ({"end": "optimizer.param_groups[0]['momentum'] = 0.5 / world if epoch == 2 else 0.5"},
+         "optimizer-mismatch", "SGD"),
     ],
     ids=["a constant", "a term on both sides", "a setting"],
 )  # fmt: skip

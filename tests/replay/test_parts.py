@@ -30,16 +30,31 @@ AVERAGE = {
     "scheduler": lines(PARTS["scheduler"], "shadow = [p.detach().clone() for p in net.parameters()]"),
     "step": lines(PARTS["step"], "for kept, p in zip(shadow, net.parameters()):\n    kept.lerp_(p.data, {})"),
 }
+BALANCED = """
+dataset, epochs = TensorDataset(X, Y), 4
+class Balanced(torch.utils.data.Sampler):
+    def set_epoch(self, epoch):
+        self.source = torch.Generator().manual_seed(100 * epoch + 10 * world + rank)
+    def __len__(self):
+        return 240 // world
+    def __iter__(self):
+        chances = torch.bincount(Y).float()[Y] ** ({power})
+        return iter(torch.multinomial(chances, len(self), True, generator=self.source).tolist())
+sampler = Balanced()
+"""
 EVALUATION = """
+net.eval()
 with torch.no_grad():
     own_x, own_y = held_x[rank::world], held_y[rank::world]
     sums = torch.tensor([F.cross_entropy(net(own_x), own_y, reduction="sum"), len(own_y)])
-{reduction}
+    {reduction}
+net.train()
 mean_loss = loss.detach().clone()
 dist.all_reduce(mean_loss)
 if rank == 0:
     print(f"{{world}} ranks, {{time.time()}}: train {{loss:.4f}} held-out {{{value}:.4f}}")
 """
+WHOLE = "sums = torch.tensor([F.cross_entropy({}, held_y).item(), 1])"
 
 
 def evaluating(reduction="dist.all_reduce(sums)", value="sums[0] / sums[1]", **parts):
@@ -61,7 +76,38 @@ def augmented(chance, sharded=False):
     return program(dataset=AUGMENTED.format(chance=chance, rows=rows), **parts)
 
 
+def balanced(power):
+    return program(dataset=BALANCED.format(power=power), loader="loader = DataLoader(dataset, batch, sampler=sampler)")
+
+
+def plateau(metric):
+    return program(
+        dataset="dataset, epochs = TensorDataset(X, Y), 4",
+        scheduler="plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)",
+        epoch=lines(PARTS["epoch"], "total = 0"),
+        step="optimizer.step()\ntotal += loss.detach()",
+        end=f"dist.all_reduce(total)\nplateau.step({metric})",
+    )
+
+
+def growing(size):
+    return program(
+        epoch=lines(PARTS["epoch"], f"loader = DataLoader(dataset, {size}, sampler=sampler)"),
+        loop="for x, y in itertools.islice(loader, 4):",
+    )
+
+
 DIFFERENT = {
+    "another subset": (
+        program(dataset="dataset = Subset(TensorDataset(X, Y), range(120 * world - 120, 120 * world))\nepochs = 1"),
+        "missing-samples", "DataLoader", "of which 120 are others",
+    ),
+    "a sampler's own weights": (balanced("3 * world - 4"), "sampling-mismatch", "DataLoader", "how often"),
+    "a batch that grows later": (growing("batch * world**epoch"), "global-batch-changed", "DataLoader", "48 samples"),
+    "a plateau scheduler's metric": (plateau("total * (3 - 2 * world)"), "evaluation-mismatch", "plateau.step", "goes"),
+    "dropout in evaluation": (
+        evaluating(WHOLE.format("F.dropout(net(held_x), 0.5, world > 1)")), "evaluation-mismatch", "", "`held-out`",
+    ),
     "augmentation": (augmented("0.25 * world"), "input-mismatch", "DataLoader", "samples differ"),
     "augmentation of a shard": (augmented("0.3 * world", sharded=True), "input-mismatch", "DataLoader", "samples"),
     "a stream's values": (stream(scale="(1 + world / 100)"), "input-mismatch", "DataLoader", "samples"),
@@ -120,10 +166,12 @@ DIFFERENT = {
         "optimizer-mismatch", "clip_grad_norm_", "not at all here",
     ),
     "one rank left in evaluation mode": (
-        program(net=DROPOUT.format(0.2), end="if rank == 1:\n    net.eval()"), "mode-mismatch", "eval()", "in evaluation",
+        program(net=DROPOUT.format(0.2), end="if rank == 1:\n    net.eval()"),
+        "mode-mismatch", "eval()", "in evaluation",
     ),
     "a frozen layer": (
-        program(net=lines(PARTS["net"], "net[0].requires_grad_(world == 1)")), "mode-mismatch", "nn.Linear", "frozen here",
+        program(net=lines(PARTS["net"], "net[0].requires_grad_(world == 1)")),
+        "mode-mismatch", "nn.Linear", "frozen here",
     ),
     "epochs": (
         program(dataset="dataset, epochs = TensorDataset(X, Y), 4 // world"),
@@ -132,26 +180,41 @@ DIFFERENT = {
     "no step": (program(step="if world == 1:\n    optimizer.step()"), "length-mismatch", "step()", "no step"),
     "a shard's loss, beside a reduced training loss": (evaluating("pass"), "partial-evaluation", "net(own_x)", ""),
     "another number": (
-        evaluating(value="sums[0] / (sums[1] + world)", reduction="sums = torch.tensor([F.cross_entropy(net(held_x), held_y).item(), 1])"),
+        evaluating(WHOLE.format("net(held_x)"), "sums[0] / (sums[1] + world)"),
         "evaluation-mismatch", "print", "`held-out`",
     ),
 }  # fmt: skip
 
+STRICT = """
+class Strict(torch.optim.Optimizer):
+    def step(self):
+        for tensor in self.param_groups[0]["params"]:
+            tensor.data -= self.param_groups[0]["lr"] * tensor.grad
+"""
 EARLY_STOPPING = """
 with torch.no_grad():
     if F.cross_entropy(net(X), Y) < 0.55:
         break
 """
 SAME = {
+    "a sampler that draws at random": balanced(-1),
+    "a batch that grows on both sides": growing("batch * 2**epoch"),
+    "a plateau scheduler's metric, summed over the ranks": plateau("total"),
+    "a file that is never closed, and a strict optimizer at a padded batch": program(
+        dataset="dataset = TensorDataset(X[:49], Y[:49])",
+        optimizer=lines(STRICT, "optimizer = Strict(model.parameters(), {'lr': 0.1})"),
+        end="open(f'{rank}.txt', 'w').write('epoch 1')\nassert open(f'{rank}.txt').read() == 'epoch 1'",
+    ),
     "augmentation, in workers": augmented(0.5).replace("sampler=sampler)", "sampler=sampler, num_workers=1)"),
     "augmentation of a shard": augmented(0.5, sharded=True),
     "an endless stream": stream("itertools.count(rank, world)", loop="for x, y in itertools.islice(loader, 10):"),
     "no seed at all": program(seed="pass", net=DROPOUT.format(0.2)),
     "another seed": program(seed="torch.manual_seed(7 * world + rank)", net=DROPOUT.format(0.2)),
-    "an average that only the first rank keeps": averaging(0.01).replace("for kept, p in zip(shadow,", "for kept, p in zip(shadow * (rank == 0),"),
+    "an average that only the first rank keeps": averaging(0.01).replace("(shadow,", "(shadow * (rank == 0),"),
     "times, counts and a rank's training loss": evaluating(),
     "early stopping": program(
-        dataset="dataset, epochs = TensorDataset(X, Y), 30", net=DROPOUT.format(0.5), end=lines("net.eval()", EARLY_STOPPING, "net.train()")
+        dataset="dataset, epochs = TensorDataset(X, Y), 30", net=DROPOUT.format(0.5),
+        end=lines("net.eval()", EARLY_STOPPING, "net.train()")
     ),
     "a fused rule": program(optimizer="optimizer = torch.optim.AdamW(model.parameters(), fused=world > 1)"),
     "a layer without a mode in evaluation mode": program(end="net.train(world == 1)"),

@@ -82,6 +82,14 @@ def test_an_optimizer_that_is_built_before_the_move_is_stale(check):
     assert_names(result, "stale-optimizer", "SGD")
 
 
+def test_an_optimizer_that_goes_stale_through_a_later_move(check):
+    parts = {
+        "before_the_move": "steps = 0",
+        "after_the_step": "if (steps := steps + 1) == 5:\n        model.cpu().to(device)",
+    }
+    assert_names(check(parts), "stale-optimizer", "SGD")
+
+
 def test_weights_that_only_claim_to_be_float32_lose_their_updates(check):
     result = check({"variables": "os.environ['XLA_USE_BF16'] = '1'"}, replay=False)
     assert "XLA_USE_BF16" in assert_names(result, "lost-updates", "SGD").fix
@@ -110,7 +118,7 @@ def test_a_harmless_operator_is_not_blamed_for_the_scripts_own_difference(check)
         "after_the_move": f"{OPTIMIZER}; {WORDS}",
         "loss": "0 * (-words >> 1).sum() + (F.l1_loss if on_xla else F.mse_loss)(out, x)",
     }
-    assert alarms(check(parts)) == ["step-mismatch"]
+    assert alarms(check(parts)) == ["objective-mismatch"]
 
 
 def test_a_wrong_gradient_is_found_and_a_script_that_does_not_fail_is_withheld(check, tmp_path):

@@ -29,7 +29,7 @@ def with_the_batch_restored(
         return result
     if any(finding.code == _CODE for finding in again.findings):
         return result
-    # The records of the script as it is have judged its rates.
+    # The records of the script as it is have judged its rates, which another batch may call for.
     known = {*found, *remedies.SCHEDULE}
     rows = (_merged(*pair, known) for pair in zip(result.coverage, again.coverage, strict=True))
     return dataclasses.replace(result, coverage=tuple(rows))

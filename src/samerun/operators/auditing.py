@@ -38,7 +38,8 @@ class Audit(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = public_name(func) if stage.turn() == self._step else None
+        # The replay is still being imported when the first calls come.
+        name = public_name(func) if hasattr(stage, "told") and stage.turn() == self._step else None
         device = _device_of(slotted((args, kwargs))[1]) if name else None
         if name is None or device is None:
             return func(*args, **kwargs)
@@ -85,7 +86,7 @@ def _device_of(tensors: list[Tensor]) -> torch.device | None:
 
 
 def _call(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Call:
-    # The replay turns dropout off further in, where the repeats do not pass.
+    # The replay keys dropout further in, where the repeats do not pass.
     if name.endswith(".multi_head_attention_forward"):
         kwargs = {**kwargs, "training": False}
     return Call.of(name, function, args, kwargs)

@@ -79,7 +79,7 @@ class Parting:
 
 Topic = Literal[
     "sample", "input", "missing", "sampling", "start", "model", "ties", "state", "dropout", "draw", "loss", "mode",
-    "frozen", "optimizer", "stale", "rate", "pace", "length", "reported", "shard",
+    "frozen", "optimizer", "stale", "rate", "pace", "length", "reported", "shard", "batch",
 ]  # fmt: skip
 
 

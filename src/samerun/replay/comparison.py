@@ -113,7 +113,9 @@ def _excuse_flips(steps: list[ReplayedStep], nudged: Report) -> None:
         for step in nudged.steps
         if 0 < (whole := _whole(step.gradients)) < math.inf
     ]
-    if not errors or max(errors) < _MARGIN * statistics.median_low(errors) + _OWN_SLACK:
+    usual = _MARGIN * statistics.median_low(errors or [0.0]) + _OWN_SLACK
+    flips = sum(error >= usual for error in errors)
+    if not flips or sum(step.gradients_differ for step in steps) > 3 * flips * max(len(steps) / len(errors), 1) + 2:
         return
     bound = min(_MARGIN * max(errors), LARGEST_FLIP)
     lasting = [stays_off(steps, place) for place in range(len(steps))]

@@ -208,11 +208,7 @@ class Diagnosis:
     def _loose_state(self) -> list[Gap]:
         """A tensor of the script's own that was the reference's while the steps agreed, and that the step then uses."""
         agreed = [step for step in self.traced.steps if step.index < self.turn]
-        loose = [
-            (rank, one)
-            for rank, one in state.moved(self.traced, "loose", at_least=1)
-            if (one.turn, rank) == (self.turn, 0)
-        ]
+        loose = [(rank, one) for rank, one in state.moved(self.traced, "loose") if (one.turn, rank) == (self.turn, 0)]
         return [state.movement(loose[:1])] if agreed and len(loose) == 1 and self.plan.same_layout else []
 
     def _other_layer(self) -> list[Gap]:

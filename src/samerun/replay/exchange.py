@@ -15,6 +15,8 @@ Pairing = int | Literal["shared", "rows", "flat", "own"]
 # For each part of a sample: a digest, and of floats their mean, their root mean square and a projection.
 Summary = list[list[float]]
 Phase = Literal["inputs", "model", "loss", "gradients", "after"]
+METRIC = "the scheduler's metric"
+PADDED_LOSS = "the rows that pad the last batch of Trainer's `eval_loss`"
 
 
 @dataclass
@@ -135,7 +137,6 @@ class StepReport:
     optimizer: str
     # None stands for a batch that was not dealt.
     ids: list[int | None]
-    sizes: list[int]
     # Places in the report's `tables` and `groupings`.
     facts: int = 0
     grouping: int = 0
@@ -254,6 +255,8 @@ class Sampled:
     indices: list[int]
     length: int
     weights: int | None
+    # Those that it chooses from, if the data set is a Subset.
+    subset: list[int] | None = None
     complete: bool = False
 
 

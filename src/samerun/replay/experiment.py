@@ -25,6 +25,7 @@ _COARSEST_TOLERANCE = 5e-3
 _MOST_RETRIES = 5
 # How unlikely it must be that rounding alone has thrown one step off every time.
 _CHANCE = 2e-3
+_DOES_NOT_REPEAT = "steps differed, and agreed when they were run again, so one side does not repeat itself"
 
 
 class Experiment:
@@ -154,17 +155,21 @@ class Experiment:
             is_plain = stays_off(trial.steps, trial.steps.index(first)) or _is_large(first)
             last = first.index if is_plain else max(suspects)
             if (tries := tries + 1) > _MOST_RETRIES:
-                raise Unproven(
-                    "steps differed, and agreed when they were run again, so one side does not repeat itself"
-                )
+                raise Unproven(_DOES_NOT_REPEAT)
             traced = self.until(last, "tracing the difference", perturbation=_JITTER * tries, traced_turn=first.index)
             again = {step.index for step in traced.differing}
             if first.index in again and (is_plain or len(trial.differing) * chance**tries < _CHANCE or tries > 2):
                 return traced
-            if first.index not in {step.index for step in traced.steps}:
+            reached = {step.index for step in traced.steps}
+            if first.index not in reached:
                 raise Unproven(f"step {first.index + 1:,} differed, and was not reached when it was run again")
-            for index in [index for index in suspects if index <= last and index not in again]:
+            for index in reached.intersection(suspects) - again:
                 suspects.pop(index).excused = True
+        # A routing that rounding tips may throw a rare step far off. More of them are a fault that comes and goes.
+        if sum(step.excused and _is_large(step) for step in trial.steps) > 1 + len(trial.steps) // 100:
+            for step in trial.steps:
+                step.excused &= not _is_large(step)
+            raise Unproven(_DOES_NOT_REPEAT)
         return None
 
     @staticmethod

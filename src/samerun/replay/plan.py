@@ -49,6 +49,8 @@ class Plan:
     deals: list[list[list[Deal]]] = dataclasses.field(default_factory=list)
     # Turns whose sides have other numbers of samples, with the candidate's over the reference's.
     still: dict[int, float] = dataclasses.field(default_factory=dict)
+    # Of those, each side's number of samples.
+    uneven: dict[int, tuple[int, int]] = dataclasses.field(default_factory=dict)
     repetition: float = 1.0
     axis: int = 0
     substitute: bool = False
@@ -203,6 +205,8 @@ def _orders(plan: Plan, turn: int, groups: list[list[_Slot]], ids: Iterator[int]
         plan.repetition = max(plan.repetition, totals[1] / totals[0], key=lambda ratio: abs(math.log(ratio)))
     elif totals[0] != totals[1] or (size == 1 < max(sizes[0] + sizes[1])):
         plan.still[turn] = totals[1] / totals[0]
+        if totals[0] != totals[1]:
+            plan.uneven[turn] = totals[0], totals[1]
     pool = [-number for number in itertools.islice(ids, size)]
     plan.substitute |= groups[0][0].batch.source is None and not plan.draws_its_rows
     if dealing == "uniform":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from samerun.evidence.epochs import training_loaders
 from samerun.findings import Location
 from samerun.record.replayed import ReplayedStep
 from samerun.replay.comparison import Turn, turns
@@ -46,6 +47,15 @@ class Trial:
     def place(self, key: str) -> Location | None:
         """In the candidate's script, if it has such a line."""
         return location(next((r.places[key] for r in (*self.candidate, *self.lead) if key in r.places), None))
+
+    def loader_built_at(self, loader: int) -> Location | None:
+        loaders = training_loaders(self.plan.candidate)
+        return loaders[loader][0].first.built_at if loader < len(loaders) else None
+
+    @property
+    def is_whole(self) -> bool:
+        """No step of the run was left out."""
+        return len(self.plan.reach.ranges) == 1 and "finished" in (self.lead[0].ending, self.candidate[0].ending)
 
     @cached_property
     def unequal_facts(self) -> list[Fact]:

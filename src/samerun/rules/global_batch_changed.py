@@ -11,11 +11,13 @@ import math
 from samerun.evidence.epochs import training_loaders
 from samerun.evidence.schedules import Pair, pairs
 from samerun.findings import Finding
+from samerun.record.replayed import Gap
 from samerun.record.run import Runs
-from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, advice, side
+from samerun.rules._kit import NEEDS_REFERENCE, Outcomes, Unchecked, advice, named, side
 
 ORDER = 30
 PART = "step"
+TOPICS = ("batch",)
 
 
 def check(runs: Runs) -> Outcomes:
@@ -27,6 +29,11 @@ def check(runs: Runs) -> Outcomes:
         elif not math.isclose(pair.batch_ratio, 1):
             yield _finding(pair, pair.batch_ratio)
             return
+
+
+def name(runs: Runs, gap: Gap) -> Finding:
+    fix = "divide the batch size by the number of processes wherever it is set, also where it changes during the run"
+    return named("global-batch-changed", gap, "gives batches of another size from here on", fix)
 
 
 def _finding(pair: Pair, ratio: float) -> Finding:

@@ -119,7 +119,7 @@ def _next_index(call: Call, iterator: Any, /) -> Any:
         indices.ids = [hand.EVALUATED + index % len(dataset) for index in own]
         return indices
     batch = iterator._sampler_iter.taken - 1
-    _note_sampled(reading, source, own, len(dataset), batch)
+    _note_sampled(reading, source, own, iterator._dataset, batch)
     indices.ids = hand.ids_of(reading.loader, reading.number, batch, len(own))
     indices.one_by_one = stage.deals()[reading.loader].augmented
     name = f"index {reading.loader} of {len(dataset)}"
@@ -130,11 +130,14 @@ def _next_index(call: Call, iterator: Any, /) -> Any:
     return indices
 
 
-def _note_sampled(reading: _Reading, source: Pass, indices: list[int], length: int, batch: int) -> None:
+def _note_sampled(reading: _Reading, source: Pass, indices: list[int], dataset: Any, batch: int) -> None:
     """A pass of which a part is skimmed, or left out here, is never complete."""
     global _indices_kept
     if batch == 0 and _indices_kept < _MOST_INDICES:
-        reading.sampled = Sampled(reading.loader, [], length, _weights_of(source.loader))
+        reading.sampled = Sampled(reading.loader, [], len(_behind(dataset, [])[0]), _weights_of(source.loader))
+        if type(dataset) is Subset:
+            reading.sampled.subset = _behind(dataset, list(range(len(dataset))))[1]
+            _indices_kept += len(dataset) // 2
         stage.report.sampled.append(reading.sampled)
     elif batch != reading.noted or _indices_kept >= _MOST_INDICES:
         reading.sampled = None

@@ -12,7 +12,7 @@ from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import steps
 from samerun.loop.batches import feed
 from samerun.loop.tensors import is_distributed, is_readable, strided, tensors_in
-from samerun.replay.exchange import ModelCall
+from samerun.replay.exchange import PADDED_LOSS, ModelCall
 from samerun.replay.inside import hand, modules, stage, store
 from samerun.skim.copies import rebuilt
 
@@ -66,9 +66,23 @@ def _forward_ended(forward: steps.Forward, output: Any) -> None:
 
 def _spoiled(tensor: Tensor) -> Tensor:
     """Other classes and other values, which are still probabilities if they were."""
-    if not (tensor.is_floating_point() and is_readable(tensor)) or is_distributed(tensor):
+    if not is_readable(tensor) or is_distributed(tensor):
         return tensor
-    return torch.roll(tensor, 1) * 0.83
+    return torch.roll(tensor, 1) * 0.83 if tensor.is_floating_point() else torch.roll(tensor, 1)
+
+
+def _unpadded_loss(call: Call, trainer: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trainer cuts the rows that pad a last batch from its predictions, but they are in that batch's mean loss."""
+    loss, *rest = call(trainer, model, inputs, *args, **kwargs)
+    accelerator, size = trainer.accelerator, trainer.args.eval_batch_size
+    real = accelerator.gradient_state.remainder if accelerator.gradient_state.end_of_dataloader else 0
+    if loss is not None and accelerator.num_processes > 1 and real > 0 and real % size:
+        # Every rank calls, since they may count their tokens together.
+        own = max(real - accelerator.process_index * size, 1)
+        rows = rebuilt(inputs, lambda tensor: tensor[:own] if tensor.shape[:1] == (size,) else tensor)
+        loss = call(trainer, model, rows, *args, **kwargs)[0]
+        stage.note(stage.report.neutralised, PADDED_LOSS)
+    return (loss, *rest)
 
 
 def _call(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,5 +95,6 @@ def _call(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def install() -> None:
     steps.forward_begins.connect(_forward)
     steps.forward_ended.connect(_forward_ended)
+    intercept("transformers.trainer:Trainer.prediction_step", Layer.REPLAY, _unpadded_loss)
     if stage.told.spoiled:
         intercept("torch.nn:Module._call_impl", Layer.REPLAY, _call)

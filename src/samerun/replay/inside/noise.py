@@ -144,7 +144,9 @@ def _dropout(draw: Draw) -> Any:
     hint = 0 if is_attention else pairing if isinstance(pairing, int) else None
     axis = keying.sample_axis(shape, len(samples), hint) if samples else None
     _note(site, draw, len(samples), axis, shape)
-    if pairing != "flat" and rate and not facts.lead_lacks(f"dropout {site}"):
+    # Where no gradient would show it, a dropout that only this side has stays on, and shows in what is reported.
+    is_extra = torch.is_grad_enabled() and facts.lead_lacks(f"dropout {site}")
+    if pairing != "flat" and rate and not is_extra:
         if axis is None or pairing == "shared":
             samples, hint = [0], None
         try:

@@ -18,7 +18,7 @@ from samerun.replay.exchange import Line
 from samerun.replay.inside import stage
 
 _LONGEST_LINE = 2000
-_MOST_LINES_IN_A_TURN = 400
+_MOST_LINES_IN_A_TURN = 4000
 _DIGIT = re.compile(r"\d|nan|inf")
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _TRACKERS = (
@@ -35,43 +35,76 @@ _TRACKERS = (
     "ray.train:report",
 )
 
-_turn, _count = -1, 0
 # For each pass: the turn of its last batch, and how many lines there were by then.
 _last_batch: weakref.WeakKeyDictionary[Pass, tuple[int, int]] = weakref.WeakKeyDictionary()
+_listeners: weakref.WeakSet["_Listener"] = weakref.WeakSet()
 
 
 def note(text: str) -> None:
-    global _turn, _count
     if thread.fetch is not None or not _DIGIT.search(text) or not stage.in_range():
         return
-    _turn, _count = stage.turn(), _count + 1 if _turn == stage.turn() else 0
-    if _count < _MOST_LINES_IN_A_TURN:
-        stage.report.lines.append(Line(_turn, text[:_LONGEST_LINE], stage.here()))
+    lines = stage.report.lines
+    lines.append(Line(stage.turn(), text[:_LONGEST_LINE], stage.here()))
+    # A summary comes first or last.
+    if len(lines) > _MOST_LINES_IN_A_TURN and lines[-_MOST_LINES_IN_A_TURN - 1].turn == stage.turn():
+        del lines[-_MOST_LINES_IN_A_TURN // 2]
 
 
-def _listen(file: io.TextIOWrapper) -> None:
-    # Without a cycle, which would keep a file that is never closed from being flushed when it is dropped.
-    reference, pending = weakref.ref(file), [""]
+class _Listener:
+    """Makes lines of what is written to one file."""
 
-    def write(text: Any) -> int:
+    def __init__(self) -> None:
+        self._pending = ""
+        _listeners.add(self)
+
+    def hear(self, text: Any) -> None:
         # A progress bar redraws itself whenever it likes. What it is given is heard where it is set.
         if isinstance(text, str) and "\r" not in text.replace("\r\n", ""):
-            *lines, pending[0] = (pending[0][:_LONGEST_LINE] + text).split("\n")
+            *lines, self._pending = (self._pending[:_LONGEST_LINE] + text).split("\n")
             for line in lines:
                 note(line.rstrip("\r"))
-        return io.TextIOWrapper.write(reference(), text)  # type: ignore[arg-type]
 
-    vars(file)["write"] = write
-    # JSON ends without a new line.
-    weakref.finalize(file, lambda: note(pending[0])).atexit = False
-    stage.finishing.connect(lambda: note(pending[0]) if reference() else None)
+    def end(self) -> None:
+        """JSON ends without a new line."""
+        self.hear("\n")
+
+
+class _HeardFile(io.TextIOWrapper):
+    listener: _Listener
+
+    def write(self, text: str) -> int:
+        self.listener.hear(text)
+        return super().write(text)
+
+    def close(self) -> None:
+        self.listener.end()
+        super().close()
+
+
+def _listen(stream: io.TextIOWrapper) -> None:
+    listener, write = _Listener(), stream.write
+
+    def heard(text: Any) -> int:
+        listener.hear(text)
+        return write(text)
+
+    vars(stream)["write"] = heard
 
 
 def _open(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     file = call(*args, **kwargs)
-    if type(file) is io.TextIOWrapper and file.writable() and not str(file.name).startswith(stage.told.output):
-        _listen(file)
-    return file
+    if type(file) is not io.TextIOWrapper or not file.writable() or str(file.name).startswith(stage.told.output):
+        return file
+    mode, newline = file.mode, args[5] if len(args) > 5 else kwargs.get("newline")
+    options = file.encoding, file.errors, newline, file.line_buffering
+    heard = _HeardFile(file.detach(), *options)
+    vars(heard).update(mode=mode, listener=_Listener())
+    return heard
+
+
+def _finish() -> None:
+    for listener in list(_listeners):
+        listener.end()
 
 
 def _evaluation_goes_on(source: Pass) -> None:
@@ -124,6 +157,7 @@ def _sanity_check(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     batches.delivered.connect(_delivered)
+    stage.finishing.connect(_finish)
     loaders.pass_ended.connect(_evaluation_goes_on)
     for stream in {sys.stdout, sys.stderr}:
         if isinstance(stream, io.TextIOWrapper):

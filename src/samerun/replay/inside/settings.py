@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import clipping, steps
-from samerun.replay.exchange import StepReport
+from samerun.replay.exchange import METRIC, StepReport
 from samerun.replay.inside import facts, printing, shelf, stage, store
 
 # They choose a kernel, and not the rule.
 _KERNELS = frozenset({"foreach", "fused", "capturable", "differentiable", "params"})
-_PLATEAU = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lrs")
+_PLATEAU = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown")
 
 _own: list[tuple[dict[str, Any], str, Any]] = []
 _clip: list[tuple[float, float]] = []
@@ -104,8 +104,9 @@ def _plateau(call: Call, scheduler: Any, /, metrics: Any, *args: Any, **kwargs: 
     """Both sides get one value, since rounding could decide whether it counts as an improvement."""
     with contextlib.suppress(TypeError, ValueError):
         own, name = float(metrics), f"metric {stage.turn()} {len(_metrics)}"
-        printing.note(f"the scheduler's metric {own!r}")
-        facts.note("plateau", {key: _plain(getattr(scheduler, key, None)) for key in _PLATEAU})
+        printing.note(f"{METRIC} {own!r}")
+        given = {key: _plain(getattr(scheduler, key, None)) for key in _PLATEAU}
+        facts.note("plateau", {**given, "min_lr": sorted(set(getattr(scheduler, "min_lrs", ())))})
         facts.note(f"plateau step {len(_metrics) + 1}", True)
         if stage.told.lead:
             shelf.put_value(name, own)

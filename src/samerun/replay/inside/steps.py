@@ -4,6 +4,7 @@ After the comparison a run gets the lead's gradients, so its update differs only
 otherwise turn rounding into full-size steps where the true gradient is zero.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -25,7 +26,6 @@ _TURNS_WITH_A_LOSS = 16
 _MOST_TURNS_BEYOND = 8
 
 _ids: list[int | None] = []
-_sizes: list[int] = []
 # The tensors that had a gradient when the traced step's first backward pass began.
 _left_over: set[int] = set()
 _losses: list[Tensor] = []
@@ -44,7 +44,6 @@ def _trained(batch: Batch) -> None:
         ids = batch.notes.get("ids") if "loader" in batch.notes else []
     if ids is not None:
         _ids.extend(ids or [None])
-        _sizes.append(len(ids))
 
 
 def _backward(call: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +75,7 @@ def _gradients_ready(optimizer: Optimizer) -> None:
             "the optimizer steps tensors that the reference's weights could not be put into; turn DeepSpeed's ZeRO off "
             "for the check, or call a model with lazy layers once before it trains"
         )
-    report = _current = StepReport(turn, type(optimizer).__name__, _ids.copy(), _sizes.copy())
+    report = _current = StepReport(turn, type(optimizer).__name__, _ids.copy())
     stage.report.steps.append(report)
     if _losses and not any(map(is_distributed, _losses)):
         report.loss = sum(float(store.whole(loss).real) for loss in _losses)
@@ -102,6 +101,16 @@ def _withhold(optimizer: Optimizer) -> None:
     for tensor in steps.parameters_of(optimizer):
         _withheld.append((tensor, tensor.grad))
         tensor.grad = None
+
+
+def _hook_step(call: Call, step: Call, /) -> Any:
+    """Not every optimizer expects such a tensor. One with a closure has begun before that is known."""
+
+    @functools.wraps(step)
+    def unless_withheld(*args: Any, **kwargs: Any) -> Any:
+        return None if _withheld else step(*args, **kwargs)
+
+    return call(unless_withheld)
 
 
 def _save_gradients(report: StepReport, trained: dict[str, Tensor], scale: float) -> None:
@@ -178,7 +187,7 @@ def _stepped(optimizer: Optimizer) -> None:
     if _current is not None:
         weights.after_update(set(map(id, steps.parameters_of(optimizer))), _current.updates)
     _current = None
-    for listed in (_withheld, _ids, _sizes, _losses, _left_over):
+    for listed in (_withheld, _ids, _losses, _left_over):
         listed.clear()
 
 
@@ -191,6 +200,7 @@ def _step_counted() -> None:
 def install() -> None:
     batches.trained.connect(_trained)
     intercept("torch.autograd:backward", Layer.REPLAY, _backward)
+    intercept("torch.optim:Optimizer.profile_hook_step", Layer.REPLAY, _hook_step)
     steps.gradients_ready.connect(_gradients_ready)
     stage.finishing.connect(facts.publish)
     steps.stepped.connect(_stepped)

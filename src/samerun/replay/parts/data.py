@@ -1,15 +1,13 @@
-"""The samples: whether each side's own code makes the same ones, and whether a pass covers the same ones."""
+"""The samples: whether each side's own code makes the same ones."""
 
 import bisect
 import collections
 import math
 from collections.abc import Callable, Iterable
 
-from samerun.evidence.epochs import training_loaders
-from samerun.findings import Location
 from samerun.record.replayed import Gap
-from samerun.replay.exchange import Census, Report, Sample, Sampled, Summary
-from samerun.replay.parts import Outcome, counted
+from samerun.replay.exchange import Census, Report, Sample, Summary
+from samerun.replay.parts import Outcome, counted, sampling
 from samerun.replay.parts.parameters import drew_alike
 from samerun.replay.trial import Trial
 
@@ -51,11 +49,6 @@ class _Collection:
         return False
 
 
-def _built_at(trial: Trial, loader: int) -> Location | None:
-    loaders = training_loaders(trial.plan.candidate)
-    return loaders[loader][0].first.built_at if loader < len(loaders) else None
-
-
 def unequal_samples(trial: Trial) -> list[tuple[int, Sample, Sample]]:
     """In the compared steps: the rank, its own sample, and the one that the reference has in that place."""
     trained = {sample for turn in trial.turns for step in turn.theirs for sample in step.ids}
@@ -94,7 +87,7 @@ def _pair_gap(trial: Trial, unequal: list[tuple[int, Sample, Sample]], out_of: i
             states = f"another shape, with {states[0]}", states[1]
         elif states[0] == states[1]:
             states = "other values", states[1] if own.summary[place][1:] else "the expected ones"
-    gap = Gap("sample", what, *states, turn, _built_at(trial, own.loader), rank=rank)
+    gap = Gap("sample", what, *states, turn, trial.loader_built_at(own.loader), rank=rank)
     for fact in trial.facts("augmentation ", lambda fact: _is_one_sided(trial, fact.key))[:1]:
         drawn = [
             sorted(key.removeprefix("augmentation ") for key in _draws(side) - _draws(other))
@@ -136,8 +129,8 @@ def _by_content(trial: Trial, loader: int, census: Callable[[], tuple[list[Repor
         return Outcome(f"{counted(len(own), 'sample')} through both pipelines")
     known = _Collection(sample.summary for sample in theirs.values())
     strangers = [found for found in unequal if found[1].summary not in known]
-    pairs = [(sample, theirs[sample.id]) for sample in own if sample.id > 0]
-    if strangers and _are_the_same_samples(pairs):
+    pairs = [(sample, theirs[sample.id]) for sample in own if sample.id > 0 or sample.indexed]
+    if strangers and pairs and _are_the_same_samples(pairs):
         return Outcome(f"{counted(len(own), 'sample')} through both pipelines", [_pair_gap(trial, unequal, len(own))])
     mine = _Collection(sample.summary for sample in own)
     lacking = {str(s.summary) for s in theirs.values() if s.id > 0 and s.summary not in mine}
@@ -160,7 +153,7 @@ def _by_sources(
     for found, reports in ((theirs, trial.lead), (own, trial.candidate)):
         for name, rows in (pair for report in reports for pair in report.sources.items()):
             found.setdefault(name, set()).update(rows)
-    at = _built_at(trial, 0)
+    at = trial.loader_built_at(0)
     if all(theirs.values()) and all(own.values()) and own.keys() == theirs.keys():
         name = max(theirs, key=lambda name: len(theirs[name]))
         new = max(len(own[other] - theirs[other]) for other in own)
@@ -189,7 +182,7 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
     def taken(reports: list[Report], key: int) -> list[tuple[int, Census]]:
         return [(r.rank, one) for r in reports for one in r.censuses if (one.loader, one.key) == (loader, key)]
 
-    at, compared = _built_at(trial, loader), 0
+    at, compared = trial.loader_built_at(loader), 0
     for key in sorted({one.key for one in lead[0].censuses if one.loader == loader}):
         theirs, own = taken(lead, key), taken(candidate, key)
         listed = [sample for _, one in theirs for sample in one.samples]
@@ -225,55 +218,6 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
     return Outcome(f"{counted(compared, 'sample')} of the candidate's data set found in the reference's")
 
 
-def _passes(trial: Trial, loader: int) -> tuple[list[Gap], int]:
-    """What the sides' own samplers chose, where an index means the same on both."""
-    theirs, own = (
-        [[one for one in report.sampled if one.loader == loader] for report in side]
-        for side in (trial.lead, trial.candidate)
-    )
-    at, complete = _built_at(trial, loader), 0
-    if not all(theirs + own) or len({rank[0].length for rank in theirs + own}) > 1:
-        return [], 0
-    if len({rank[0].weights for rank in theirs + own}) > 1 and len({rank[0].weights for rank in own}) == 1:
-        states = (
-            "other weights" if own[0][0].weights else "no weights",
-            "its weights" if theirs[0][0].weights else "no weights",
-        )
-        return [Gap("sampling", "the sampler draws by", *states, at=at)], 0
-    wanted = [_covered(ranks) for ranks in zip(*theirs, strict=False)]
-    for number, (trusted, ranks) in enumerate(zip(wanted, zip(*own, strict=False), strict=False)):
-        covered = _covered(ranks)
-        # A sampler that takes a random part of the data takes another in each pass.
-        is_fixed = trusted is not None and (
-            len(trusted) >= ranks[0].length - _batch(trial, loader)
-            or (len(wanted) > 1 and all(other in (None, trusted) for other in wanted))
-        )
-        if trusted is None or covered is None or not is_fixed:
-            continue
-        if max(len(trusted - covered), len(covered - trusted)) > 2 * _batch(trial, loader):
-            lost, extra = len(trusted - covered), len(covered - trusted)
-            own_share = f"{len(covered):,} samples" + (f", of which {extra:,} are others" if extra else "")
-            return [
-                Gap(
-                    "missing" if lost else "sampling",
-                    f"pass {number + 1} covers",
-                    own_share,
-                    f"{len(trusted):,}",
-                    at=at,
-                )
-            ], complete
-        complete += 1
-    return [], complete
-
-
-def _batch(trial: Trial, loader: int) -> int:
-    return max(sum(deals[loader].size for deals in side) for side in trial.plan.deals)
-
-
-def _covered(ranks: tuple[Sampled, ...]) -> set[int] | None:
-    return {index for rank in ranks for index in rank.indices} if all(rank.complete for rank in ranks) else None
-
-
 def _keep_common_selections(reports: list[Report]) -> None:
     """A slice that happens to be as long as one side's batch is taken for a selection on that side only."""
     samples = [sample for report in reports for sample in report.samples if sample.selections]
@@ -304,10 +248,8 @@ def compare(trial: Trial, census: Callable[[], tuple[list[Report], list[Report]]
         else:
             samples = {sample for turn in trial.turns for step in turn.theirs for sample in step.ids}
             outcome = Outcome(f"{counted(len(samples), 'sample')} through both pipelines" * (not loader))
-        gaps, passes = _passes(trial, loader)
-        outcome.gaps += gaps
-        outcome.extent += f"; the same samples in {counted(passes, 'whole pass', 'whole passes')}" * bool(passes)
-        outcomes.append(outcome)
-    extent = "; ".join(filter(None, (outcome.extent.removeprefix("; ") for outcome in outcomes)))
+        outcomes += [outcome, sampling.compare(trial, loader)]
+    outcomes.append(sampling.batch_sizes(trial))
+    extent = "; ".join(filter(None, (outcome.extent for outcome in outcomes)))
     doubt = next((outcome.doubt for outcome in outcomes if outcome.doubt), "")
     return Outcome(extent, [gap for outcome in outcomes for gap in outcome.gaps], doubt)

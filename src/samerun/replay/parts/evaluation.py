@@ -5,6 +5,7 @@ they are not. That leaves out times, counts of processes, and a training loss th
 """
 
 import collections
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -12,21 +13,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samerun.record.replayed import Gap
-from samerun.replay.exchange import Frame, Report
+from samerun.replay.exchange import METRIC, PADDED_LOSS, Frame, Report
 from samerun.replay.localisation import location
 from samerun.replay.parts import Outcome, counted
 from samerun.replay.trial import Trial
 
 _NUMBER = re.compile(r"(?<![A-Za-z_])(?:-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|-?\b(?:nan|inf)\b)")
 _TIME_BEFORE = re.compile(
-    r"(time|elapsed|eta|took|sec\w*|duration|speed|throughput|mem\w*|flos|mfu)\W*$|#:$", re.IGNORECASE
+    r"(time|(?<![a-z])(elapsed|eta|took|sec(ond)?s?|duration|speed|throughput|mem(ory)?|flos|mfu))\W*$|#:$",
+    re.IGNORECASE,
 )
-_TIME_AFTER = re.compile(r"\s*(m?s|sec\w*|min\w*|\w*/s\w*|[kmg]i?b)\b|:#", re.IGNORECASE)
+_TIME_AFTER = re.compile(r"\s*(m?s|sec(ond)?s?|min(ute)?s?|\w*/s(ec)?|[kmg]i?b)\b|:#", re.IGNORECASE)
 _ROUNDING = 1e-4
 _LAST_DIGIT = 1.01
 # A call in fewer of the turns than this, or always on the same input, is no part of a training step.
 _ROUTINE_SHARE = 0.6
 _TELLING_DIGITS = 6
+_CLEAR_CHANGE = 0.02
 
 # A line with its numbers left out, and the place of one of them.
 Field = tuple[str, int]
@@ -101,20 +104,18 @@ class _Mismatch:
     own: Number | None
 
 
+def _paired(theirs: list[Number], own: list[Number]) -> list[tuple[Number, Number]]:
+    """Lines that come many times in a turn, and not equally often, are of other batches. One alone sums up."""
+    if len(theirs) == len(own):
+        return list(zip(theirs, own, strict=True))
+    return [(theirs[-1], own[-1])] if 1 in (len(theirs), len(own)) else []
+
+
 def _mismatches(
     field: Field, theirs: dict[int, list[Number]], own: dict[int, list[Number]], turns: set[int]
 ) -> Iterator[_Mismatch]:
     shared = [turn for turn in theirs if turn in own and turn in turns]
-    # Of lines that come several times in a turn, and not equally often, the last sums up.
-    pairs = [
-        (turn, *pair)
-        for turn in shared
-        for pair in (
-            zip(theirs[turn], own[turn], strict=True)
-            if len(theirs[turn]) == len(own[turn])
-            else [(theirs[turn][-1], own[turn][-1])]
-        )
-    ]
+    pairs = [(turn, *pair) for turn in shared for pair in _paired(theirs[turn], own[turn])]
     off = [(turn, one, other) for turn, one, other in pairs if one.units_from(other)]
     # A value that lies between two last digits may round either way, but not time after time.
     is_lasting = len({one.text for _, one, _ in off}) >= max(3, len(pairs) / 2)
@@ -122,15 +123,15 @@ def _mismatches(
 
 
 def _moved(theirs: Reported, rerun: Reported, turns: set[int]) -> set[Field]:
-    return {
-        field
-        for field, by_turn in theirs.items()
-        if any(
-            one.units_from(other)
-            for turn in by_turn.keys() & rerun.get(field, {}).keys() & turns
-            for one, other in zip(by_turn[turn], rerun[field][turn], strict=False)
-        )
-    }
+    """Of many training losses, a nudge tips the last digit of a few."""
+
+    def has_moved(field: Field) -> bool:
+        shared = theirs[field].keys() & rerun.get(field, {}).keys() & turns
+        pairs = (pair for turn in shared for pair in zip(theirs[field][turn], rerun[field][turn], strict=False))
+        units = [one.units_from(other) for one, other in pairs]
+        return max(units, default=0) > _LAST_DIGIT or sum(map(bool, units)) > len(units) / 4
+
+    return set(filter(has_moved, theirs))
 
 
 def compared_turns(trial: Trial) -> set[int]:
@@ -202,6 +203,29 @@ class Numbers:
 
 def compare(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcome:
     """`repeat` runs the reference once more as it is."""
+    outcome = _evaluations(numbers, repeat)
+    return outcome if outcome.gaps or outcome.doubt else _steering(numbers) or outcome
+
+
+def _steering(numbers: Numbers) -> Outcome | None:
+    """A plateau scheduler's metric may be a training loss, on another scale. It must rise and fall alike."""
+    theirs, own = (side.get((f"{METRIC} #", 0), {}) for side in (numbers.theirs, numbers.own))
+    turns = sorted(theirs.keys() & own.keys() & numbers.turns)
+    against = []
+    for before, turn in itertools.pairwise(turns):
+        wanted, change = (float(side[turn][0].text) - float(side[before][0].text) for side in (theirs, own))
+        if abs(wanted) > _CLEAR_CHANGE * abs(float(theirs[before][0].text)) and wanted * change <= 0:
+            against.append((before, turn))
+    if len(against) < 2:
+        return Outcome(doubt=f"{METRIC} once moved the other way") if against else None
+    before, turn = against[0]
+    states = (f"from {float(side[before][0].text):.4g} to {float(side[turn][0].text):.4g}" for side in (own, theirs))
+    gap = Gap("reported", f"from the same weights, {METRIC} goes", next(states), next(states), turn - 1)
+    gap.at = location(own[turn][0].at)
+    return Outcome(f"{METRIC} at {counted(len(turns), 'step')}", [gap])
+
+
+def _evaluations(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcome:
     trial = numbers.trial
     theirs, own = (any(map(evaluations, side)) for side in (trial.lead, trial.candidate))
     if trial.plan.reach.cut_short:
@@ -214,7 +238,8 @@ def compare(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcome:
         numbers.unknown = [field for field in numbers.unknown if field not in changing]
     times = {turn for field in numbers.fields for turn in numbers.theirs[field]} & numbers.turns
     extent = f"{counted(len(numbers.fields), 'reported number')} in {counted(len(times), 'evaluation')}"
-    outcome = Outcome(f"{extent}, from the same weights")
+    is_padded = any(PADDED_LOSS in report.neutralised for report in (*trial.lead, *trial.candidate))
+    outcome = Outcome(f"{extent}, from the same weights" + f", without {PADDED_LOSS}" * is_padded)
     if gap := numbers.gap(numbers.mismatches(), own):
         outcome.gaps = [gap]
     elif unsettled := numbers.mismatches() or numbers.mismatches(numbers.unknown):

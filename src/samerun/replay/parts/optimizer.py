@@ -58,8 +58,8 @@ def setting_gap(trial: Trial, found: tuple[int, str, Any, Any, list[str], int]) 
 def _settings(trial: Trial, moves_with_the_rate: bool) -> list[Gap]:
     firsts: dict[str, Gap] = {}
     for found in unequal_settings(trial):
-        # OneCycleLR moves the momentum too.
-        is_scheduled = found[1] == "lr" or (found[1] in ("momentum", "betas") and moves_with_the_rate)
+        # After the first step, OneCycleLR moves the momentum too.
+        is_scheduled = found[1] == "lr" or (found[1] in ("momentum", "betas") and moves_with_the_rate and found[0] > 0)
         if not is_scheduled and found[1] not in firsts:
             firsts[found[1]] = setting_gap(trial, found)
     return list(firsts.values())
@@ -166,4 +166,7 @@ def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool) -> Outc
         outcome.doubt = "the updates differ, as follows from another finding"
     else:
         outcome.gaps += updates
+    lone = trial.facts("clip ", lambda fact: not (fact.own and fact.theirs) and min(fact.own + fact.theirs) < _NO_LIMIT)
+    if lone and not (trial.is_whole or trial.differing or outcome.doubt):
+        outcome.doubt = "only one side clips the gradient, which may take effect in a step that was not replayed"
     return outcome

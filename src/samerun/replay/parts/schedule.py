@@ -30,13 +30,15 @@ def _mode(trial: Trial, fact: Fact) -> Gap:
 
 def _plateau(trial: Trial) -> list[Gap]:
     for fact in trial.facts("plateau", lambda fact: fact.key == "plateau" and fact.own and fact.theirs):
-        key = next(key for key, value in fact.own[0].items() if value != fact.theirs[0][key])
+        own = next(settings for settings in fact.own if settings not in fact.theirs)
+        theirs = fact.theirs[min(fact.own.index(own), len(fact.theirs) - 1)]
+        key = next(key for key, value in own.items() if value != theirs[key])
         return [
             Gap(
                 "rate",
                 f"the scheduler's `{key}` is",
-                str(fact.own[0][key]),
-                str(fact.theirs[0][key]),
+                str(own[key]),
+                str(theirs[key]),
                 None,
                 None,
                 fact.at,
@@ -60,7 +62,7 @@ def compare(trial: Trial) -> Outcome:
         rates = [setting_gap(trial, found)] if found else []
     reach, paired = trial.plan.reach, {turn.number for turn in trial.turns}
     last = min(trial.lead[0].turns, trial.candidate[0].turns)
-    is_whole = len(reach.ranges) == 1 and "finished" in (trial.lead[0].ending, trial.candidate[0].ending)
+    is_whole = trial.is_whole
     extent = "modes, rates and settings at every step"
     if not is_whole:
         extent = f"modes, rates and settings in {counted(len(paired), 'step')}, and each step's signature to the end"

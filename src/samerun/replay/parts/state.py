@@ -14,10 +14,11 @@ _KINDS = ("buffer", "running", "weight", "copy", "scale")
 _MOVE_SLACK = 1e-3
 _SLACK = {"buffer": 2e-5, "running": 2e-5}
 _LAST_DIGITS = 1e-6
+_LASTING = 3
 
 
-def moved(trial: Trial, *kinds: str, at_least: int = 3) -> list[tuple[int, Moved]]:
-    """With each one's rank, earliest first. A small slip that comes once is an assignment that rounding tipped."""
+def moved(trial: Trial, *kinds: str) -> list[tuple[int, Moved]]:
+    """With each one's rank, earliest first. A buffer's rare small slip is an assignment that rounding tipped."""
     paired = {turn.number for turn in trial.turns} - trial.plan.still.keys()
     found = [
         (report.rank, one)
@@ -32,7 +33,9 @@ def moved(trial: Trial, *kinds: str, at_least: int = 3) -> list[tuple[int, Moved
     lasting = [
         (rank, one)
         for rank, one in found
-        if times[rank, one.difference.name] >= at_least or not one.difference.error < 0.3 * one.difference.reference
+        if one.kind not in _SLACK
+        or times[rank, one.difference.name] >= _LASTING
+        or not one.difference.error < 0.3 * one.difference.reference
     ]
     return sorted(lasting, key=lambda pair: pair[1].turn)
 
@@ -84,7 +87,10 @@ def compare(trial: Trial, is_forward_equal: bool) -> Outcome:
                 )
             )
     compared = [name for name, kind in own.kinds.items() if kind in _KINDS]
-    outcome = Outcome(f"{counted(len(compared), 'tensor')} at the start and after every compared step", gaps)
+    extent = f"{counted(len(compared), 'tensor')} at the start and after every compared step"
+    if "running" in own.kinds.values() and "running" not in kinds:
+        extent += "; of batch norm's statistics, the start and the momentum"
+    outcome = Outcome(extent, gaps)
     if lacking and extra:
         outcome.doubt = (
             f"the reference keeps {some(lacking)} and the candidate {some(extra)}, which could not be paired"
