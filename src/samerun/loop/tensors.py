@@ -92,3 +92,11 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     block: Any = (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(tensor.data_ptr())
     block.owner = tensor
     return memoryview(block).cast("B")
+
+
+def members_of(sample: Any) -> list[Any]:
+    """In an order that does not depend on how a mapping or an object was filled."""
+    members = children(sample) or list(getattr(sample, "__dict__", {}).items())
+    if not isinstance(sample, list | tuple):
+        members.sort(key=lambda member: str(member[0]))
+    return [member for _, member in members]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset
 
-from samerun.loop.tensors import children, is_readable, local, raw_bytes, small_bytes, strided
+from samerun.loop.tensors import is_readable, local, members_of, raw_bytes, small_bytes, strided
 
 _MOST_FIELDS = 4
 _COARSE_VALUES = 16
@@ -57,10 +57,7 @@ def _parts(value: Any, depth: int = 0) -> Iterator[Digests]:
     elif isinstance(value, list) and value and isinstance(value[0], int | float) and (listed := _of_numbers(value)):
         yield listed
     elif depth < _DEEPEST:
-        members = children(value) or list(getattr(value, "__dict__", {}).items())
-        if not isinstance(value, list | tuple):
-            members.sort(key=lambda member: str(member[0]))
-        for _, member in members:
+        for member in members_of(value):
             yield from _parts(member, depth + 1)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from samerun.loop.tensors import children, is_readable
+from samerun.loop.tensors import is_readable, members_of
 from samerun.replay.exchange import Summary
 from samerun.replay.inside import store
 
@@ -43,10 +43,7 @@ def _parts(value: Any, depth: int) -> Iterator[list[float]]:
         array = np.asarray(value)
         yield [zlib.crc32(str(value).encode(errors="replace"))] if array.dtype.hasobject else of_array(array)
     elif depth < _DEEPEST:
-        members = children(value) or list(getattr(value, "__dict__", {}).items())
-        if not isinstance(value, list | tuple):
-            members.sort(key=lambda member: str(member[0]))
-        for _, member in members:
+        for member in members_of(value):
             yield from _parts(member, depth + 1)
 
 

@@ -55,9 +55,11 @@ def compare(trial: Trial) -> Outcome:
         is_lasting = (site in theirs) != (site in own) or fact.turn in differing or not fact.theirs
         return bool(fact.own and fact.theirs) or (_trains(fact) and is_lasting)
 
-    gaps = list({(g.own, g.theirs, g.at): g for g in map(_dropout, trial.facts("dropout ", counts)[::-1])}.values())[
-        ::-1
-    ]
+    # One setting usually reaches many layers.
+    firsts: dict[tuple[str, str], Gap] = {}
+    for gap in map(_dropout, trial.facts("dropout ", counts)):
+        firsts.setdefault((gap.own, gap.theirs), gap)
+    gaps = list(firsts.values())
     # One number for a whole draw hides its distribution from the gradient.
     flat = {f"draw {site}" for site, pairing in trial.instructions.pairings.items() if pairing == "flat"}
     gaps += map(
