@@ -1,5 +1,7 @@
 """Each part of a run: a difference in it is named with both values, and its look-alike is proved."""
 
+import math
+
 import pytest
 from programs import PARTS, lines, program
 from verdicts import alarms, assert_names, assert_same, part
@@ -196,7 +198,17 @@ with torch.no_grad():
     if F.cross_entropy(net(X), Y) < 0.55:
         break
 """
+GROUPS = """
+class Groups(torch.utils.data.Sampler):
+    source = np.random.default_rng([rank, world])
+    def __iter__(self):
+        for _ in range(8):
+            groups = self.source.choice(24, batch // 6, replace=False)
+            yield [int(10 * group + k) for group in groups for k in self.source.choice(10, 6, replace=False)]
+loader = DataLoader(dataset, batch_sampler=Groups())
+"""
 SAME = {
+    "a sampler that draws groups": program(loader=GROUPS, epoch="pass"),
     "a sampler that draws at random": balanced(-1),
     "a batch that grows on both sides": growing("batch * 2**epoch"),
     "a plateau scheduler's metric, summed over the ranks": plateau("total"),
@@ -241,6 +253,15 @@ def test_causes_are_peeled_until_nothing_else_differs(check_script):
     first = result.first_steps[0]
     assert first.candidate_loss / first.reference_loss == pytest.approx(2, rel=0.2)
     assert first.candidate_norm / first.reference_norm == pytest.approx(2, rel=0.3)
+
+
+def test_the_first_losses_are_shown_without_a_loss_scale(check_script):
+    scheduler, backward = "scaler = torch.amp.GradScaler('cpu')", "scaler.scale(loss).backward()"
+    result = check_script(
+        program(scheduler=scheduler, backward=backward, step="scaler.step(optimizer); scaler.update()")
+    )
+    assert_same(result)
+    assert result.first_steps[0].candidate_loss == pytest.approx(math.log(3), rel=0.2)
 
 
 def test_the_rest_is_proved_behind_an_accepted_batch_norm(check_script):

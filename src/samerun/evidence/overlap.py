@@ -53,6 +53,8 @@ def find_overlap(epoch: Epoch, reference: Epoch | None) -> Overlap | None:
     # A sampler pads the last round with samples from the first.
     unpadded = [rank[:-1] or rank for rank in keys] if epoch.complete and epoch.first.source else keys
     ran_out = reference is not None and trusted is not None and trusted[0] == reference.size
+    if reference is not None and not ran_out and _repeats_as_often(flat, reference):
+        return None
     seen, within, across = fresh_prefix(unpadded, None if trusted is None or ran_out else trusted[0])
     by_chance = 3 * (ranks - 1) * within + 3 * (trusted[1] + trusted[2] if trusted else 0)
     source = epoch.first.source
@@ -62,6 +64,13 @@ def find_overlap(epoch: Epoch, reference: Epoch | None) -> Overlap | None:
     if epoch.complete and source is not None:
         return Overlap(epoch, epoch.size, len(set(itertools.chain(*flat))), False, picture)
     return Overlap(epoch, seen, seen - within - across, False, picture)
+
+
+def _repeats_as_often(flat: list[list[Hashable]], reference: Epoch) -> bool:
+    """A sampler that draws whole groups repeats too unevenly for its first batches to tell."""
+    own = list(itertools.chain(*flat))
+    theirs = [key for batch in itertools.chain(*reference.keys()) for key in batch]
+    return len(own) == len(theirs) and 0.8 * len(set(theirs)) <= len(set(own)) and len(set(theirs)) < 0.85 * len(theirs)
 
 
 def _batches_are_identical(keys: list[list[list[Hashable]]]) -> bool:

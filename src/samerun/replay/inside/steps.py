@@ -33,6 +33,7 @@ _withheld: list[tuple[Tensor, Tensor | None]] = []
 _current: StepReport | None = None
 # The turns that this run has taken since the lead ended.
 _beyond = 0
+_loss_scale = 1.0
 
 
 def _trained(batch: Batch) -> None:
@@ -58,6 +59,12 @@ def _backward(call: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     return call(tensors, *args, **kwargs)
 
 
+def _scale(call: Call, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    global _loss_scale
+    _loss_scale = scaler.get_scale() or 1.0
+    return call(scaler, *args, **kwargs)
+
+
 def _gradients_ready(optimizer: Optimizer) -> None:
     global _current, _beyond
     told, turn = stage.told, stage.turn()
@@ -78,7 +85,7 @@ def _gradients_ready(optimizer: Optimizer) -> None:
     report = _current = StepReport(turn, type(optimizer).__name__, _ids.copy())
     stage.report.steps.append(report)
     if _losses and not any(map(is_distributed, _losses)):
-        report.loss = sum(float(store.whole(loss).real) for loss in _losses)
+        report.loss = sum(float(store.whole(loss).real) for loss in _losses) / _loss_scale
     # A fused optimizer is handed gradients that GradScaler has not unscaled.
     scale = float(getattr(optimizer, "grad_scale", None) or 1)
     if theirs is None:
@@ -201,6 +208,7 @@ def install() -> None:
     batches.trained.connect(_trained)
     intercept("torch.autograd:backward", Layer.REPLAY, _backward)
     intercept("torch.optim:Optimizer.profile_hook_step", Layer.REPLAY, _hook_step)
+    intercept("torch.amp.grad_scaler:GradScaler.scale", Layer.REPLAY, _scale)
     steps.gradients_ready.connect(_gradients_ready)
     stage.finishing.connect(facts.publish)
     steps.stepped.connect(_stepped)
