@@ -132,6 +132,13 @@ DIFFERENT = {
         program(net="net = nn.Sequential(nn.Linear(6, 8 * world), nn.Linear(8 * world, 3))"),
         "model-mismatch", "nn.Linear", "(16, 6) here, and of shape (8, 6)",
     ),
+    "a teacher's bias": (
+        program(
+            net=lines(PARTS["net"], "teacher = nn.Linear(6, 3, bias=world > 1).requires_grad_(False)"),
+            loss="loss = F.mse_loss(model(x), teacher(x))",
+        ),
+        "model-mismatch", "teacher", "(3,) here, and not there",
+    ),
     "a slope": (
         program(net=PARTS["net"].replace("Tanh()", "LeakyReLU(0.1 * world)")), "model-mismatch", "Leaky", "0.2 here",
     ),

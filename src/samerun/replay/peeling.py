@@ -235,7 +235,9 @@ def _explain_report(gap: Gap, traced: Trial, pairs: list[constants.Constant]) ->
 
 
 def _evaluates_a_shard(candidate: Run, reference: Run) -> bool:
-    """Of the same samples as the reference's."""
+    """Of the same samples as the reference's. Trainer gathers every prediction before a metric sees any."""
+    if "trainer" in candidate.frameworks:
+        return False
 
     def evaluated(run: Run) -> list[set[object]]:
         batches = ([b for b in stream.all(schema.Samples) if not b.training] for stream in run.replicas)

@@ -25,15 +25,22 @@ def check(runs: Runs) -> Outcomes:
     if runs.reference is None:
         yield NEEDS_REFERENCE
         return
-    theirs, own = _trained(runs.reference), _trained(runs.candidate)
+    yield from _compared(runs, runs.reference, trained=True)
+    # Teachers, unless one side calls a model that the other has no use for.
+    if len(runs.reference.first.models) == len(runs.candidate.first.models):
+        yield from _compared(runs, runs.reference, trained=False)
+
+
+def _compared(runs: Runs, reference: Run, trained: bool) -> Outcomes:
+    theirs, own = _weights(reference, trained), _weights(runs.candidate, trained)
     if theirs is None or own is None or sorted(w.shape for w in theirs) == sorted(w.shape for w in own):
         return
-    shapes, widest = {weight.name: weight.shape for weight in theirs}, max(runs.candidate.world, runs.reference.world)
+    shapes, widest = {weight.name: weight.shape for weight in theirs}, max(runs.candidate.world, reference.world)
     unequal = [weight for weight in own if weight.shape != shapes.get(weight.name)]
     if _may_be_split_by_hand(runs, unequal, shapes) and widest > 1:
         return
     lacking = [weight for weight in theirs if weight.name not in {other.name for other in own}]
-    weight, stream = (unequal[0], runs.candidate.first) if unequal else (lacking[0], runs.reference.first)
+    weight, stream = (unequal[0], runs.candidate.first) if unequal else (lacking[0], reference.first)
     states = (_shaped(weight.shape) if unequal else "not there"), _shaped(shapes.get(weight.name))
     yield name(runs, Gap("model", f"`{weight.name}` is", *states, at=stream.location(weight.site)))
 
@@ -42,11 +49,12 @@ def _shaped(shape: list[int] | None) -> str:
     return "not there" if shape is None else f"of shape {tuple(shape)}"
 
 
-def _trained(run: Run) -> list[schema.Weight] | None:
+def _weights(run: Run, trained: bool) -> list[schema.Weight] | None:
     """None where a rank does not hold whole tensors under their own names."""
     stream = run.first
     keys = {held.partition("/")[0] for optimizer in stream.optimizers.values() for held in optimizer.holds}
-    weights = [w for key, model in stream.models.items() if key in keys for w in model.weights if not w.buffer]
+    models = (model for key, model in stream.models.items() if (key in keys) == trained)
+    weights = [weight for model in models for weight in model.weights if not weight.buffer]
     is_flat = any((weight.sharded and not weight.shard) or not math.prod(weight.shape) for weight in weights)
     return None if is_flat or not weights or stream.parallel("pipeline") else weights
 
