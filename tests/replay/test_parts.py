@@ -134,8 +134,8 @@ DIFFERENT = {
     ),
     "a teacher's bias": (
         program(
-            net=lines(PARTS["net"], "teacher = nn.Linear(6, 3, bias=world > 1).requires_grad_(False)"),
-            loss="loss = F.mse_loss(model(x), teacher(x))",
+            net=lines(PARTS["net"], "torch.manual_seed(0)", "teacher = nn.Linear(6, 3, world > 1)"),
+            loss="loss = F.mse_loss(model(x), teacher(x).detach())",
         ),
         "model-mismatch", "teacher", "(3,) here, and not there",
     ),
@@ -147,7 +147,15 @@ DIFFERENT = {
         "model-mismatch", "GELU", "GELU here, and Tanh",
     ),
     "an average": (averaging("0.001 * world"), "state-mismatch", "lerp_", "0.002 here, and 0.001"),
+    "an average that is copied into the model": (
+        averaging("0.01 * world") + "for kept, p in zip(shadow, net.parameters()):\n    p.data.copy_(kept)\n",
+        "state-mismatch", "lerp_", "0.02 here, and 0.01",
+    ),
     "dropout": (program(net=DROPOUT.format("0.1 * world")), "noise-mismatch", "Dropout", "0.2 here, and 0.1"),
+    "another kind of dropout": (
+        program(net=DROPOUT.format(0.2).replace("nn.Dropout", "(nn.AlphaDropout if world > 1 else nn.Dropout)")),
+        "noise-mismatch", "Dropout", "`alpha_dropout` here",
+    ),
     "no dropout": (program(net=DROPOUT.format("0.1 * (world == 1)")), "noise-mismatch", "Dropout", "off here"),
     "a recurrent layer's dropout": (
         program(

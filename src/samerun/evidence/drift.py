@@ -22,6 +22,8 @@ class Drift:
     low: float = 1.0
     high: float = 1.0
     steps: float = 0.0
+    # Where only a finer pace lets it drift: the share of a step that all but one of its ticks make.
+    within_a_step: float | None = None
 
     def span(self, count: int) -> tuple[int, int]:
         """The first and the last of the reference's steps that the candidate's step `count` may stand for."""
@@ -41,10 +43,11 @@ def allowed_drift(pair: Pair) -> Drift:
         stretches += [1 / _VARYING_BATCHES, _VARYING_BATCHES]
     # A share of another length is rounded to another whole step.
     steps = float(min(stretches) < max(stretches)) + _skipped_updates(pair)
+    within_a_step = 1 - 1 / finer if finer > 1 and not steps and min(paces) >= 1 else None
     if finer > 1:
         # A schedule may count from 0 or from 1, and rounds its lengths. Each is worth all but one of the finer ticks.
         steps += math.ceil(2 * (1 - 1 / round(finer, 1))) / min(*paces, 1.0)
-    return Drift(min(stretches), max(stretches), steps)
+    return Drift(min(stretches), max(stretches), steps, within_a_step)
 
 
 def ticks_alike(pair: Pair) -> bool:

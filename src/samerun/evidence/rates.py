@@ -14,6 +14,7 @@ from samerun.record import schema
 ROUNDING = 1e-6
 # What a schedule that computes each rate from the last leaves of a zero, as a share of its peak.
 _RESIDUE = 1e-9
+_TELLING_RATES = 3
 
 
 class RateGap(NamedTuple):
@@ -92,12 +93,16 @@ def _matching_places(pair: Pair, by_tick: bool) -> list[tuple[int, int]]:
 def _gaps(pair: Pair, rates: Series, factor: float, places: list[tuple[int, int]], drift: Drift) -> Iterator[RateGap]:
     curve = _Curve(pair.reference, [rate * factor for rate in rates.reference])
     residue = _RESIDUE * max(curve.rates)
+    matched: set[float] = set()
     for theirs, own in places:
         step, rate = pair.candidate.steps[own], rates.candidate[own]
         slack = ROUNDING * abs(rate) + residue
         if abs(rate - curve.rates[theirs]) <= slack:
+            matched.add(rate)
             continue
-        if drift != NO_DRIFT:
+        # A finer schedule that has moved exactly as the reference's counts its ticks alike, and has only rounding left.
+        is_tight = drift.within_a_step is not None and len(matched) >= _TELLING_RATES
+        if drift != NO_DRIFT and not (is_tight and curve.is_far(theirs, rate, drift.within_a_step or 0, slack)):
             low, high = curve.bounds(*drift.span(step.count))
             if low - slack <= rate <= high + slack:
                 continue
@@ -113,6 +118,14 @@ class _Curve:
         self._has_ended = course.run.finished or course.run.skimmed_to_end
         moves = [(place, two > one) for place, (one, two) in enumerate(itertools.pairwise(rates)) if one != two]
         self._turns = [place for (_, rose), (place, rises) in itertools.pairwise(moves) if rose != rises]
+
+    def is_far(self, place: int, rate: float, share: float, slack: float) -> bool:
+        """By more than that share of a step, on an even slope. A jump or a bend may come a whole step off."""
+        if not 0 < place < len(self.rates) - 1 or self._counts[place + 1] - self._counts[place - 1] != 2:
+            return False
+        before, after = (self.rates[at + 1] - self.rates[at] for at in (place - 1, place))
+        is_even = before != 0 and math.isclose(before, after, rel_tol=0.25)
+        return is_even and abs(rate - self.rates[place]) > 1.1 * share * max(abs(before), abs(after)) + slack
 
     def bounds(self, first: int, last: int) -> tuple[float, float]:
         counts = self._counts

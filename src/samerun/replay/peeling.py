@@ -134,7 +134,7 @@ class _Peeling:
         }
         is_explained = bool(holdings or plain.facts("ties")) or self.explained or _has_lone_gradients(last)
         is_cyclic = _moves_momentum(plain) and (_rates_differ(outcomes) or not schedule.ticks_alike(plain))
-        outcomes["optimizer"] = optimizer.compare(last, is_cyclic, is_explained)
+        outcomes["optimizer"] = optimizer.compare(last, is_cyclic, is_explained, bool(outcomes["state"].gaps))
         outcomes["evaluation"], head.reports_agree = self._evaluation(last, is_forward_equal)
         if outcomes["evaluation"].gaps and (outcomes["state"].gaps or optimizer.between_steps(last)):
             # It may only follow from those, so each evaluation is now given the reference's state first.

@@ -139,6 +139,10 @@ def _dropout(draw: Draw) -> Any:
     key, samples, earlier = _keys.next(stage.turn(), batch, base, ids)
     site, given = f"{base} {earlier + 1}", draw.args[0] if draw.args else next(iter(draw.kwargs.values()))
     rate = facts.note(f"dropout {site}", dropout_rate(draw), modules.place_of_innermost)
+    # Attention and recurrent layers drop as `dropout` does. Of a kind that cannot be keyed, nothing else would show.
+    facts.note(
+        f"kind of dropout {site}", draw.name if "dropout" in draw.name else "dropout", modules.place_of_innermost
+    )
     is_attention, shape = "attention" in draw.name, () if given.is_nested else tuple(given.shape)
     pairing = "flat" if stage.told.flat_noise else stage.told.pairings.get(site)
     hint = 0 if is_attention else pairing if isinstance(pairing, int) else None

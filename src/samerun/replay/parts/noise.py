@@ -59,7 +59,7 @@ def compare(trial: Trial) -> Outcome:
     firsts: dict[tuple[str, str], Gap] = {}
     for gap in map(_dropout, trial.facts("dropout ", counts)):
         firsts.setdefault((gap.own, gap.theirs), gap)
-    gaps = list(firsts.values())
+    gaps = [*firsts.values(), *map(_draw, trial.facts("kind of dropout ", lambda fact: fact.own and fact.theirs)[:1])]
     # One number for a whole draw hides its distribution from the gradient.
     flat = {f"draw {site}" for site, pairing in trial.instructions.pairings.items() if pairing == "flat"}
     gaps += map(

@@ -150,13 +150,18 @@ def between_steps(trial: Trial) -> list[Gap]:
     return [gap]
 
 
-def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool) -> Outcome:
+def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool, state_differs: bool) -> Outcome:
     """With `is_explained`, something else is known to make the updates differ."""
     gaps = _settings(trial, moves_with_the_rate)
     regrouped = {name for *_, names, out_of in unequal_settings(trial) if len(names) < out_of for name in names}
     has_flag = any(gap.own in ("True", "False") for gap in gaps)
     limits = trial.facts("clip ", lambda fact: fact.own and fact.theirs and min(*fact.own, *fact.theirs) < _NO_LIMIT)
-    gaps += [*map(_clip, limits), *between_steps(trial)]
+    # As when a moving average is copied into the model to be evaluated or saved.
+    may_follow = state_differs and all(
+        one.difference.own and one.difference.reference for _, one in state.moved(trial, "trained")
+    )
+    moves = between_steps(trial)
+    gaps += [*map(_clip, limits), *([] if may_follow else moves)]
     updates = [] if has_flag else _updates(trial, regrouped)
     rules = sorted({step.optimizer for step in trial.steps})
     outcome = Outcome(
@@ -166,6 +171,8 @@ def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool) -> Outc
         outcome.doubt = "the updates differ, as follows from another finding"
     else:
         outcome.gaps += updates
+    if moves and may_follow:
+        outcome.doubt = "the weights are changed between two steps, perhaps from the state that differs"
     lone = trial.facts("clip ", lambda fact: not (fact.own and fact.theirs) and min(fact.own + fact.theirs) < _NO_LIMIT)
     if lone and not (trial.is_whole or trial.differing or outcome.doubt):
         outcome.doubt = "only one side clips the gradient, which may take effect in a step that was not replayed"
