@@ -44,6 +44,7 @@ class Balanced(torch.utils.data.Sampler):
         return iter(torch.multinomial(chances, len(self), True, generator=self.source).tolist())
 sampler = Balanced()
 """
+TWO_OPTIMIZERS = "optimizer, second = (torch.optim.SGD(layer.parameters(), lr=0.1) for layer in net[::2])"
 EVALUATION = """
 net.eval()
 with torch.no_grad():
@@ -170,6 +171,10 @@ DIFFERENT = {
     "another rule": (
         program(optimizer="optimizer = (torch.optim.Adam if world > 1 else torch.optim.AdamW)(model.parameters())"),
         "optimizer-mismatch", "Adam", "Adam here, and AdamW",
+    ),
+    "an optimizer that is never stepped": (
+        program(optimizer=TWO_OPTIMIZERS, step=lines("if world == 1:\n    second.step()", PARTS["step"])),
+        "optimizer-mismatch", "second.step", "no step here",
     ),
     "state that is reset": (
         program(end="if world > 1:\n    optimizer.state.clear()"), "optimizer-mismatch", "SGD", "empty here",

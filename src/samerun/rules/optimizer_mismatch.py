@@ -10,12 +10,25 @@ from samerun.findings import Finding
 from samerun.record.replayed import Gap
 from samerun.record.run import Runs
 from samerun.rules import _needs, schedule_horizon
-from samerun.rules._kit import listed, named, step_at
+from samerun.rules._kit import Outcomes, listed, named, step_at
 
 ORDER = 61
 PART = "optimizer"
 TOPICS = ("optimizer",)
 NEEDS = (_needs.REPLAYED_PART,)
+
+
+def check(runs: Runs) -> Outcomes:
+    """The replay cannot pair the steps of sides of which one never steps an optimizer."""
+    if runs.reference is None or not runs.candidate.finished or runs.candidate.first.parallel("pipeline"):
+        return
+    theirs, own = runs.reference.first, runs.candidate.first
+    held = {name for stream in runs.candidate.streams for one in stream.optimizers.values() for name in one.holds}
+    for optimizer in theirs.optimizers.values() if 0 < len(own.optimizers) < len(theirs.optimizers) else ():
+        if held and optimizer.holds and held.isdisjoint(optimizer.holds) and own.weights.keys() >= set(optimizer.holds):
+            what = f"the {optimizer.name} of {listed(optimizer.holds)} takes"
+            gap = Gap("optimizer", what, "no step", "steps", at=theirs.location(optimizer.step_site))
+            yield named("optimizer-mismatch", gap, "only the reference gets here", "step it as the reference does")
 
 
 def name(runs: Runs, gap: Gap) -> Finding | None:

@@ -22,11 +22,14 @@ def _draw(fact: Fact) -> Gap:
     return Gap("draw", "this line draws", own, theirs, fact.turn, fact.at, rank=fact.rank)
 
 
+def _other_kinds(trial: Trial) -> list[Fact]:
+    return trial.facts("kind of dropout ", lambda fact: fact.own and fact.theirs)
+
+
 def lacking_dropout(trial: Trial, turn: int) -> list[Gap]:
-    """A rate can be lowered to the reference's, but a dropout that is not called cannot be given one."""
-    return [_dropout(fact) for fact in trial.facts("dropout ", lambda f: f.turn == turn and not f.own and _trains(f))][
-        :1
-    ]
+    """A rate can be made the reference's, but not a dropout that is not called, or is of another kind."""
+    lacking = trial.facts("dropout ", lambda fact: fact.turn == turn and not fact.own and _trains(fact))
+    return [*map(_dropout, lacking), *(_draw(fact) for fact in _other_kinds(trial) if fact.turn == turn)][:1]
 
 
 def other_draws(trial: Trial, turn: int) -> list[Gap]:
@@ -59,7 +62,7 @@ def compare(trial: Trial) -> Outcome:
     firsts: dict[tuple[str, str], Gap] = {}
     for gap in map(_dropout, trial.facts("dropout ", counts)):
         firsts.setdefault((gap.own, gap.theirs), gap)
-    gaps = [*firsts.values(), *map(_draw, trial.facts("kind of dropout ", lambda fact: fact.own and fact.theirs)[:1])]
+    gaps = [*firsts.values(), *map(_draw, _other_kinds(trial)[:1])]
     # One number for a whole draw hides its distribution from the gradient.
     flat = {f"draw {site}" for site, pairing in trial.instructions.pairings.items() if pairing == "flat"}
     gaps += map(
