@@ -240,6 +240,11 @@ SAME = {
     "augmentation, in workers": augmented(0.5).replace("sampler=sampler)", "sampler=sampler, num_workers=1)"),
     "augmentation of a shard": augmented(0.5, sharded=True),
     "an endless stream": stream("itertools.count(rank, world)", loop="for x, y in itertools.islice(loader, 10):"),
+    "dropout and clipping in a last step that one side drops": program(
+        dataset="dataset = TensorDataset(X[:49], Y[:49])", net=DROPOUT.format(0.2),
+        loader=PARTS["loader"].replace("sampler=sampler", "sampler=sampler, drop_last=world == 1"),
+        step=lines("nn.utils.clip_grad_norm_(net.parameters(), 0.1)", PARTS["step"]),
+    ),
     "no seed at all": program(seed="pass", net=DROPOUT.format(0.2)),
     "another seed": program(seed="torch.manual_seed(7 * world + rank)", net=DROPOUT.format(0.2)),
     "an average that only the first rank keeps": averaging(0.01).replace("(shadow,", "(shadow * (rank == 0),"),

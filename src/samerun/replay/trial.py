@@ -76,7 +76,13 @@ class Trial:
             and self.lead[0].ending == self.candidate[0].ending == "finished"
         ):
             last = self._unequal(*([report.last_facts for report in side] for side in (self.lead, self.candidate)))
-            found += [fact._replace(turn=self.lead[0].turns) for fact in last]
+            # One side may end with a step on a padded batch, whose draws the other has no occasion for.
+            ends_alike = not any(self.plan.reach.unpaired)
+            found += [
+                fact._replace(turn=self.lead[0].turns)
+                for fact in last
+                if ends_alike or (fact.own and fact.theirs) or fact.key.startswith("plateau")
+            ]
         return found
 
     def _unequal(self, theirs: list[dict[str, list[Any]]], own: list[dict[str, list[Any]]]) -> Iterator[Fact]:
