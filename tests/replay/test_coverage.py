@@ -99,12 +99,13 @@ def test_a_correct_program_is_proved(check_script, parts):
     [
         ("net[1].weight.register_hook(lambda g: g * 1.001)", "gradient of `1.weight`"),
         ("net[1].register_full_backward_hook(lambda m, given, taken: (given[0] * 1.001,))", "backward pass of `1`"),
-        ("net[1].register_forward_hook(lambda m, given, made: made * torch.tensor(1.001))", "forward pass of `1`"),
+        ("net[1].register_forward_hook(lambda m, given, made: made * torch.tensor(1.001))", "in `1` calls `mul`"),
     ],
 )
 def test_an_error_of_a_thousandth_is_placed_in_its_layer(check_script, fault, where):
     result = check_script(program(net=lines(LAYERS, f"if world > 1:\n    {fault}")))
-    assert where in assert_names(result, "step-mismatch", "nn.Linear(16, 16)").message
+    code = "model-mismatch" if "forward_hook" in fault else "step-mismatch"
+    assert where in assert_names(result, code, "nn.Linear(16, 16)").message
 
 
 def test_inputs_that_depend_on_the_rest_of_the_batch_are_coupled(check_script):

@@ -68,9 +68,11 @@ def find_overlap(epoch: Epoch, reference: Epoch | None) -> Overlap | None:
 
 def _repeats_as_often(flat: list[list[Hashable]], reference: Epoch) -> bool:
     """A sampler that draws whole groups repeats too unevenly for its first batches to tell."""
-    own = list(itertools.chain(*flat))
+    own, source = list(itertools.chain(*flat)), reference.first.source
     theirs = [key for batch in itertools.chain(*reference.keys()) for key in batch]
-    return len(own) == len(theirs) and 0.8 * len(set(theirs)) <= len(set(own)) and len(set(theirs)) < 0.85 * len(theirs)
+    # One that repeats only once it has been through the data draws without replacement.
+    repeats_early = source is not None and len(set(theirs)) < 0.85 * min(len(theirs), source.own_length or 0)
+    return repeats_early and len(own) == len(theirs) and len(set(own)) >= 0.8 * len(set(theirs))
 
 
 def _batches_are_identical(keys: list[list[list[Hashable]]]) -> bool:
