@@ -4,7 +4,7 @@ import bisect
 import collections
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from samerun.evidence.epochs import shares_by_loader
@@ -70,6 +70,21 @@ def real_steps(run: Run) -> int:
     return min(stream.skim.step if stream.skim else stream.status.steps for stream in run.replicas)
 
 
+def have_ended(*runs: Run) -> bool:
+    return all(run.finished or run.skimmed_to_end for run in runs)
+
+
+def stream_workers(*runs: Run) -> int:
+    """Each worker of a stream may end a pass with a short batch of its own."""
+    return max((source.workers for run in runs for source in run.first.passes.values() if source.iterable), default=0)
+
+
+def stretches(turns: Iterable[int]) -> Iterator[list[int]]:
+    """Of turns that follow one another."""
+    for _, stretch in itertools.groupby(enumerate(sorted(turns)), lambda pair: pair[1] - pair[0]):
+        yield [turn for _, turn in stretch]
+
+
 def _pass_starts(run: Run) -> list[int]:
     loaders = shares_by_loader(run.first)
     return [share.source.step for share in loaders[0] if share.source] if loaders else []
@@ -80,14 +95,11 @@ def _pair(reference: Run, candidate: Run) -> Reach:
     sides = reference, candidate
     totals = [run.first.status.steps for run in sides]
     reach = Reach([], ([], []))
-    ended = all(run.finished or run.skimmed_to_end for run in sides)
+    ended = have_ended(*sides)
     if ended and totals[0] == totals[1]:
         return reach
     bounds = [[*_pass_starts(run), total] for run, total in zip(sides, totals, strict=True)]
-    workers = max(
-        (source.workers for run in sides for source in run.first.passes.values() if source.iterable), default=0
-    )
-    allowed = len(reference.first.optimizers) * max(workers, 1)
+    allowed = len(reference.first.optimizers) * max(stream_workers(*sides), 1)
     for passes in zip(*map(itertools.pairwise, bounds), strict=False):
         lengths = [end - start for start, end in passes]
         longer, extra = lengths.index(max(lengths)), abs(lengths[0] - lengths[1])
@@ -153,7 +165,7 @@ def reach_of(reference: Run, candidate: Run, fewest: int, free_disk: int) -> Rea
     sides = reference, candidate
     reach = _pair(*sides)
     seen = [turn_of(run.first.status.steps, side) for run, side in zip(sides, reach.unpaired, strict=True)]
-    ended = all(run.finished or run.skimmed_to_end for run in sides)
+    ended = have_ended(*sides)
     dense = max(fewest, _cheap_turns(*sides))
     if reach.cut_short:
         reach.ranges = [(0, min(dense, max(reach.ranges[0][1], fewest), *map(real_steps, sides)))]
@@ -173,7 +185,5 @@ def reach_of(reference: Run, candidate: Run, fewest: int, free_disk: int) -> Rea
         more = turns.union(range(start, stop if ended else min(stop, *seen)))
         if start < min(seen) and disk_for(reference, len(more)) <= free_disk / 2:
             turns = more
-    for _, stretch in itertools.groupby(enumerate(sorted(turns)), lambda pair: pair[1] - pair[0]):
-        numbers = [turn for _, turn in stretch]
-        reach.ranges.append((numbers[0], numbers[-1] + 1))
+    reach.ranges += [(stretch[0], stretch[-1] + 1) for stretch in stretches(turns)]
     return reach

@@ -7,7 +7,7 @@ from samerun.record.replayed import Gap
 from samerun.record.run import Run
 from samerun.replay.exchange import Report
 from samerun.replay.parts import NOT_TO_THE_END, Outcome, counted
-from samerun.replay.reach import turn_of
+from samerun.replay.reach import have_ended, turn_of
 from samerun.replay.trial import Trial
 
 
@@ -26,7 +26,7 @@ def compare(trial: Trial) -> Outcome:
     plan, theirs, own = trial.plan, trial.lead[0], trial.candidate[0]
     runs = plan.reference, plan.candidate
     seen = [turn_of(run.first.status.steps, side) for run, side in zip(runs, plan.reach.unpaired, strict=True)]
-    is_whole = all(run.finished or run.skimmed_to_end for run in runs)
+    is_whole = have_ended(*runs)
     shorter = min(theirs, own, key=lambda report: report.turns)
     if not plan.reach.cut_short and theirs.turns == own.turns and theirs.ending == own.ending == "finished":
         return Outcome(f"from the same weights, both stop after {counted(own.turns, 'step')}")

@@ -1,12 +1,12 @@
 """Which samples the sides' own samplers chose, and how many for a step, before the replay chose for them."""
 
 import collections
-import itertools
 import math
 
 from samerun.record.replayed import Gap
 from samerun.replay.exchange import Sampled
 from samerun.replay.parts import Outcome, counted
+from samerun.replay.reach import stream_workers, stretches
 from samerun.replay.trial import Trial
 
 # In standard deviations of what two runs of one sampler show.
@@ -102,18 +102,8 @@ def _distance(*sides: list[_Pass]) -> float:
 def batch_sizes(trial: Trial) -> Outcome:
     """A pass may end in a short batch for each worker. More steps of other sizes than that are no such end."""
     plan = trial.plan
-    tail = max(
-        (
-            source.workers
-            for run in (plan.reference, plan.candidate)
-            for source in run.first.passes.values()
-            if source.iterable
-        ),
-        default=0,
-    )
-    allowed = max(tail, 2) * len(plan.reference.first.optimizers)
-    for _, run in itertools.groupby(enumerate(sorted(plan.uneven)), lambda pair: pair[1] - pair[0]):
-        turns = [turn for _, turn in run]
+    allowed = max(stream_workers(plan.reference, plan.candidate), 2) * len(plan.reference.first.optimizers)
+    for turns in stretches(plan.uneven):
         sizes = [plan.uneven[turn] for turn in turns]
         if len(turns) <= allowed:
             continue

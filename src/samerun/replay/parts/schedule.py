@@ -6,6 +6,7 @@ from samerun.record.replayed import Gap
 from samerun.record.run import Runs
 from samerun.replay.parts import NOT_TO_THE_END, Outcome, counted, either
 from samerun.replay.parts.optimizer import setting_gap, unequal_settings
+from samerun.replay.reach import have_ended
 from samerun.replay.trial import Fact, Trial
 
 
@@ -79,8 +80,6 @@ def compare(trial: Trial) -> Outcome:
         outcome.doubt = notes[0]
     elif is_whole and len(paired) < 0.8 * last - 1:
         outcome.doubt = f"only {len(paired):,} of {last:,} steps had the same samples on both sides"
-    elif not is_whole and not all(
-        run.finished or run.skimmed_to_end for run in (trial.plan.reference, trial.plan.candidate)
-    ):
+    elif not is_whole and not have_ended(trial.plan.reference, trial.plan.candidate):
         outcome.doubt = NOT_TO_THE_END
     return outcome
