@@ -18,6 +18,7 @@ class Rows(Dataset):
 dataset = Rows({rows})
 random.seed(rank)
 """
+SEED = "torch.manual_seed(7)"
 OWN_SHARD = "loader = DataLoader(dataset, batch, shuffle=True)"
 STREAM = """
 class Stream(IterableDataset):
@@ -132,6 +133,30 @@ DIFFERENT = {
     "a width": (
         program(net="net = nn.Sequential(nn.Linear(6, 8 * world), nn.Linear(8 * world, 3))"),
         "model-mismatch", "nn.Linear", "(16, 6) here, and of shape (8, 6)",
+    ),
+    "a width of the first of two models": (
+        program(
+            net="net, head = nn.Sequential(nn.Linear(6, 8 * world), nn.Linear(8 * world, 3)), nn.Linear(3, 3)",
+            wrap="model, head = DDP(net), DDP(nn.Sequential(head, nn.Linear(3, 3)))",
+            optimizer="optimizer = torch.optim.SGD([*net.parameters(), *head.parameters()], lr=0.1)",
+            loss="loss = F.cross_entropy(head(model(x)), y)",
+        ),
+        "model-mismatch", "nn.Linear", "(16, 6) here, and of shape (8, 6)",
+    ),
+    "a width of zero": (
+        program(net="net = nn.Sequential(nn.Linear(6, 16 - 8 * world), nn.Linear(16 - 8 * world, 3))"),
+        "model-mismatch", "nn.Linear", "(0, 6) here",
+    ),
+    "one more drawn row": (
+        program(dataset="X = torch.randn(6, 95 + world).T\ndataset = TensorDataset(X, X[:, :3].softmax(1))", seed=SEED),
+        "input-mismatch", "DataLoader", "97 samples here, and 96",
+    ),
+    "no backward pass": (
+        program(
+            loop="for x, y in zip(X[rank::world].split(batch), Y[rank::world].split(batch)):",
+            backward="if world == 1:\n    loss.backward()",
+        ),
+        "optimizer-mismatch", "step()", "not computed here",
     ),
     "a teacher's bias": (
         program(

@@ -20,6 +20,10 @@ TOPICS = ("model",)
 NEEDS = (_needs.REPLAYED_PART,)
 EXPLAINS = ("evaluation-mismatch",)
 
+# The model's number and the tensor's name, since a generator and its critic may both have a `0.weight`.
+Key = tuple[int, str]
+Weights = dict[Key, schema.Weight]
+
 
 def check(runs: Runs) -> Outcomes:
     if runs.reference is None:
@@ -33,52 +37,59 @@ def check(runs: Runs) -> Outcomes:
 
 def _compared(runs: Runs, reference: Run, trained: bool) -> Outcomes:
     theirs, own = _weights(reference, trained), _weights(runs.candidate, trained)
-    if theirs is None or own is None or sorted(w.shape for w in theirs) == sorted(w.shape for w in own):
+    if theirs is None or own is None or _shapes(theirs) == _shapes(own):
         return
-    shapes, widest = {weight.name: weight.shape for weight in theirs}, max(runs.candidate.world, reference.world)
-    unequal = [weight for weight in own if weight.shape != shapes.get(weight.name)]
+    shapes, widest = {key: weight.shape for key, weight in theirs.items()}, max(runs.candidate.world, reference.world)
+    unequal = {key: weight for key, weight in own.items() if weight.shape != shapes.get(key)}
     if _may_be_split_by_hand(runs, unequal, shapes) and widest > 1:
         return
-    lacking = [weight for weight in theirs if weight.name not in {other.name for other in own}]
-    weight, stream = (unequal[0], runs.candidate.first) if unequal else (lacking[0], reference.first)
-    states = (_shaped(weight.shape) if unequal else "not there"), _shaped(shapes.get(weight.name))
+    key = next(iter(unequal or [key for key in theirs if key not in own]))
+    weight, stream = (own[key], runs.candidate.first) if unequal else (theirs[key], reference.first)
+    states = (_shaped(weight.shape) if unequal else "not there"), _shaped(shapes.get(key))
     yield name(runs, Gap("model", f"`{weight.name}` is", *states, at=stream.location(weight.site)))
+
+
+def _shapes(weights: Weights) -> list[list[int]]:
+    return sorted(weight.shape for weight in weights.values())
 
 
 def _shaped(shape: list[int] | None) -> str:
     return "not there" if shape is None else f"of shape {tuple(shape)}"
 
 
-def _weights(run: Run, trained: bool) -> list[schema.Weight] | None:
+def _weights(run: Run, trained: bool) -> Weights | None:
     """None where a rank does not hold whole tensors under their own names."""
     stream = run.first
     keys = {held.partition("/")[0] for optimizer in stream.optimizers.values() for held in optimizer.holds}
     models = (model for key, model in stream.models.items() if (key in keys) == trained)
-    weights = [weight for model in models for weight in model.weights if not weight.buffer]
-    is_flat = any((weight.sharded and not weight.shard) or not math.prod(weight.shape) for weight in weights)
+    weights = {(n, w.name): w for n, model in enumerate(models) for w in model.weights if not w.buffer}
+    shapes = [weight.shape for weight in weights.values()]
+    # Sharding by flattening leaves vectors, and empty ones. An empty matrix is a layer of no width.
+    is_emptied = [0] in shapes and not any(len(shape) > 1 and 0 in shape for shape in shapes)
+    is_flat = is_emptied or any(weight.sharded and not weight.shard for weight in weights.values())
     return None if is_flat or not weights or stream.parallel("pipeline") else weights
 
 
-def _may_be_split_by_hand(runs: Runs, unequal: list[schema.Weight], shapes: dict[str, list[int]]) -> bool:
+def _may_be_split_by_hand(runs: Runs, unequal: Weights, shapes: dict[Key, list[int]]) -> bool:
     """Each rank then has a part of its own: a slice of a layer, or some of the layers."""
     ranks = [
-        stream.weights
+        {key: stream.weights.get(key) for optimizer in stream.optimizers.values() for key in optimizer.holds}
         for run in (runs.candidate, runs.reference)
         if run and run.world > 1
         for stream in run.streams[:2]
     ]
     differ = len(ranks) > 1 and any(
-        key not in ranks[1] or w.digest != ranks[1][key].digest
+        (other := ranks[1].get(key)) is None or w.digest != other.digest
         for key, w in ranks[0].items()
-        if not (w.buffer or w.sharded)
+        if w and not w.sharded
     )
     return differ or (
         not runs.candidate.first.parallel("ddp", "fsdp") and runs.candidate.world > 1 and _are_slices(unequal, shapes)
     )
 
 
-def _are_slices(unequal: list[schema.Weight], shapes: dict[str, list[int]]) -> bool:
-    return all(weight.name in shapes and math.prod(weight.shape) < math.prod(shapes[weight.name]) for weight in unequal)
+def _are_slices(unequal: Weights, shapes: dict[Key, list[int]]) -> bool:
+    return all(key in shapes and 0 < math.prod(w.shape) < math.prod(shapes[key]) for key, w in unequal.items())
 
 
 def name(runs: Runs, gap: Gap) -> Finding:

@@ -16,13 +16,17 @@ ORDER = 61
 PART = "optimizer"
 TOPICS = ("optimizer",)
 NEEDS = (_needs.REPLAYED_PART,)
+_GRADIENTS = "this step's gradients are"
 
 
 def check(runs: Runs) -> Outcomes:
-    """The replay cannot pair the steps of sides of which one never steps an optimizer."""
+    """The replay cannot pair the steps of sides of which one never steps an optimizer, or never calls `backward`."""
     if runs.reference is None or not runs.candidate.finished or runs.candidate.first.parallel("pipeline"):
         return
     theirs, own = runs.reference.first, runs.candidate.first
+    has_gradients = any(step.gradient_norm or step.shard_gradient_norm for step in own.steps)
+    if theirs.status.backwards and not (own.status.backwards or has_gradients):
+        yield from filter(None, [name(runs, Gap("optimizer", _GRADIENTS, "not computed", "new", 0))])
     held = {name for stream in runs.candidate.streams for one in stream.optimizers.values() for name in one.holds}
     for optimizer in theirs.optimizers.values() if 0 < len(own.optimizers) < len(theirs.optimizers) else ():
         if held and optimizer.holds and held.isdisjoint(optimizer.holds) and own.weights.keys() >= set(optimizer.holds):
@@ -41,7 +45,7 @@ def name(runs: Runs, gap: Gap) -> Finding | None:
         fix = f"give {listed(gap.names)} the reference's group; a wrapper changes the names that groups are picked by"
     elif gap.what.endswith("` is"):
         fix = f"use {gap.theirs}"
-    elif gap.what == "this step's gradients are":
+    elif gap.what == _GRADIENTS:
         fix = "zero the gradients and call `backward` once for each micro-batch, as the reference does"
     elif "clipped" in gap.what:
         fix = f"clip it {gap.theirs}"
