@@ -16,7 +16,7 @@ max-processes = 4
 timeout = 2.5
 replay = false
 replay_steps = 5
-require-proof = true
+require-proof = false
 fix = true
 precision = "bf16"
 templates = ["conf/a.yaml"]
@@ -69,6 +69,12 @@ def test_files_as_people_save_them(tmp_path, content):
     assert load_settings(tmp_path) == Settings(timeout=7, fix=True)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_path_keeps_its_accents(tmp_path, encoding):
+    (tmp_path / "samerun.toml").write_text('keep = "données"', encoding=encoding)
+    assert load_settings(tmp_path).keep == tmp_path / "données"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -82,7 +88,6 @@ def test_files_as_people_save_them(tmp_path, content):
         ('accept = "shared-noise"', 'a list such as ["shared-noise"]'),
         ("max-samples = 1\nmax_samples = 2", "set twice"),
         ("\ntimeout: 3", "line 2"),
-        ('keep = "données"', "not in UTF-8"),
     ],
 )
 def test_mistakes_are_named_with_their_file(tmp_path, text, message):

@@ -25,8 +25,8 @@ class Secrets:
         values.update(value for command in commands for value in _values(command))
         self._known = [value for value in values if len(value) >= _SHORTEST_ECHO]
 
-    def hide(self, text: str) -> str:
-        return masked(text, self.spans(text))
+    def hide(self, text: str, *, is_source: bool = False) -> str:
+        return masked(text, self.spans(text, is_source=is_source))
 
     def spans(self, text: str, *, is_source: bool = False) -> list[Span]:
         """In source, a long random literal counts without a name, which may stand on another line."""

@@ -1,6 +1,5 @@
 """How a check is run and judged: the defaults, under the project's settings file, under flags."""
 
-import codecs
 import difflib
 import math
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from samerun.errors import SamerunError
+from samerun.text import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -31,7 +31,7 @@ class Settings:
     timeout: float = 300
     replay: bool = True
     replay_steps: int = 3
-    require_proof: bool = False
+    require_proof: bool = True
     fix: bool = False
     precision: Precision | None = None
     templates: tuple[Path, ...] = ()
@@ -44,6 +44,11 @@ class Settings:
 
 def load_settings(folder: Path, **flags: Any) -> Settings:
     """Read the settings file nearest to `folder`, and lay `flags` over it. A flag that is None was not given."""
+    return Settings(**chosen_settings(folder, **flags))
+
+
+def chosen_settings(folder: Path, **flags: Any) -> dict[str, Any]:
+    """Only the values that the file or the flags give."""
     values: dict[str, Any] = {}
     if found := _nearest_table(folder.absolute()):
         file, table = found
@@ -56,7 +61,7 @@ def load_settings(folder: Path, **flags: Any) -> Settings:
         name = _field_name(key, "")
         if value is not None:
             values[name] = _converted(name, value, "--" + name.replace("_", "-"), folder.absolute())
-    return Settings(**values)
+    return values
 
 
 def require_known_code(code: str, prefix: str = "") -> None:
@@ -130,9 +135,6 @@ def _converted(name: str, value: Any, origin: str, base: Path) -> Any:
 
 
 def _path(value: str | Path, origin: str, base: Path) -> Path:
-    # Bytes in another encoding do no harm in a comment, but here they would name another file.
-    if "\N{REPLACEMENT CHARACTER}" in str(value):
-        raise SamerunError(f"{origin} is not in UTF-8. Save the file again in that encoding.")
     try:
         return base / Path(value).expanduser()
     except RuntimeError:
@@ -169,12 +171,9 @@ def _own_table(table: dict[str, Any]) -> dict[str, Any]:
 
 def _read(file: Path) -> str:
     try:
-        content = file.read_bytes()
+        return decode(file.read_bytes())
     except OSError as error:
         raise SamerunError(f"cannot read {file}: {error.strerror}.") from None
-    # Windows PowerShell writes UTF-16.
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def _parse(file: Path, text: str) -> dict[str, Any]:

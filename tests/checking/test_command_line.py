@@ -46,6 +46,9 @@ def test_a_finding_is_exit_1_until_a_comment_accepts_it_and_report_needs_no_torc
     records = ["kept/reference", "kept/candidate"]
     assert samerun(tmp_path, "report", *records).returncode == 0
     assert samerun(tmp_path, "report", "--require-proof", *records).returncode == 1
+    next(tmp_path.glob("kept/candidate/*.samerun")).unlink()
+    assert samerun(tmp_path, "report", *records).returncode == 1
+    assert samerun(tmp_path, "report", "--no-require-proof", *records).returncode == 0
 
 
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):

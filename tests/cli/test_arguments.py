@@ -71,15 +71,15 @@ def test_flags_lie_over_the_settings_file(project):
 
     assert settings("") == Settings()
     flags = (
-        "--max-samples 0 --timeout 1.5 --no-replay --replay-steps 2 --require-proof --fix --precision tpu "
+        "--max-samples 0 --timeout 1.5 --no-replay --replay-steps 2 --no-require-proof --fix --precision tpu "
         "--template a --template b --scratch s --diff --repro r.py --resume-at 4 --keep k"
     )
     paths = {"templates": (project / "a", project / "b"), "scratch": project / "s", "repro": project / "r.py"}
     limits = {"max_samples": 0, "timeout": 1.5, "replay_steps": 2, "resume_at": 4}
-    switches = {"replay": False, "require_proof": True, "fix": True, "diff": True}
+    switches = {"replay": False, "require_proof": False, "fix": True, "diff": True}
     assert settings(flags) == Settings(precision="tpu", keep=project / "k", **limits, **switches, **paths)
-    (project / "samerun.toml").write_text("replay = false\nrequire-proof = true\nfix = true")
-    assert settings("--replay --no-require-proof") == Settings(fix=True)
+    (project / "samerun.toml").write_text("replay = false\nrequire-proof = false\nfix = true")
+    assert settings("--replay --require-proof") == Settings(fix=True)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,7 @@ def test_flags_lie_over_the_settings_file(project):
         ("check -n 2 --repro nowhere/r.py train.py", "--repro: cannot write"),
         ("check -n 2 --json out --html ./out train.py", "Give each its own file"),
         ("check -n 2 --json train.py train.py", "looks like your script"),
+        ("check -n 2 --json notes.json train.py", "notes.json exists, and is not a report"),
         ("report --json nowhere/out.json record", "there is no folder nowhere"),
         ("report a b c", "c"),
         ("record -- python train.py", "--output"),
@@ -112,6 +113,7 @@ def test_flags_lie_over_the_settings_file(project):
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_nothing(project, capsys, line, message):
+    (project / "notes.json").write_text('{"format": 1, "version": "2", "lr": 0.1}')
     before = {file: file.read_bytes() for file in project.iterdir()}
     assert main(shlex.split(line)) == 2
     output, error = capsys.readouterr()

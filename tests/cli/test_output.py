@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from report.results import different, same, unproven
+from report.results import different, same, saying, unproven
 
+from samerun.cli import main
 from samerun.cli.output import Output
 from samerun.cli.progress import ProgressDisplay
 from samerun.errors import SamerunError
@@ -15,15 +16,48 @@ from samerun.settings import Settings
 
 def test_exit_codes():
     results = (same(), unproven(), different("train.py"))
-    assert [Output().deliver(result, Settings()) for result in results] == [0, 0, 1]
-    assert [Output().deliver(result, Settings(require_proof=True)) for result in results] == [0, 1, 1]
+    assert [Output().deliver(result, Settings()) for result in results] == [0, 1, 1]
+    assert [Output().deliver(result, Settings(require_proof=False)) for result in results] == [0, 0, 1]
 
 
-def test_files_are_kept_until_there_is_a_result(project, capsys):
+@pytest.mark.parametrize("rest", ["-n 2 missing.py", "--no-such-flag", "-n 2 --timeout -1 train.py"])
+def test_a_run_without_a_verdict_leaves_no_earlier_report(project, rest):
+    (project / "link.html").symlink_to("out.html")
+    Output(project / "out.json", project / "link.html").deliver(same(), Settings())
+    assert main(["check", "--json=out.json", "--help"]) == 0
+    assert main(["check", "-n", "2", "missing.py", "--json", "out.json"]) == 2
+    assert {path.name for path in project.glob("out.*")} == {"out.json", "out.html"}
+    assert main(["check", "--json=out.json", "--html", "link.html", *rest.split()]) == 2
+    assert not list(project.glob("out.*"))
+
+
+def test_a_report_sent_to_a_descriptor_is_added_to_its_log(project):
+    with (project / "log").open("a") as log:
+        output = Output(json=Path(f"/dev/fd/{log.fileno()}"))
+        for _ in range(2):
+            assert main(["check", "--json", str(output.json)]) == 2
+            output.require_writable()
+            output.deliver(same(), Settings())
+    assert (project / "log").read_text().count('"verdict": "same"') == 2
+
+
+@pytest.mark.parametrize("format", ["terminal", "markdown", "github"])
+@pytest.mark.parametrize("lead", ["\n", "\n  ", "\r", " " + "x" * 120 + " "])
+def test_no_text_gives_a_command_to_the_ci_runner(capsys, format, lead):
+    text = f"a{lead}::error::planted ##[error]planted"
+    Output(json=Path("out.json"), format=format).deliver(saying(text, "train.py"), Settings())
+    main(["check", "-n", "2", text])
+    printed = "".join([*capsys.readouterr(), Path("out.json").read_text(), str(SamerunError(text))])
+    assert "planted" in printed
+    assert not re.search(r"^\s*::error::|##\[", printed.replace("\r", "\n"), re.MULTILINE)
+    assert json.loads(Path("out.json").read_text())["findings"][0]["message"] == text
+
+
+def test_both_files_are_written(project, capsys):
     output = Output(project / "out.json", project / "out.html", "markdown")
-    output.json.write_text("earlier")
+    output.json.touch()
     output.require_writable()
-    assert (output.json.read_text(), output.html.exists()) == ("earlier", False)
+    assert not output.html.exists()
     output.deliver(same(), Settings())
     assert json.loads(output.json.read_text())["verdict"] == "same"
     assert "<title>samerun: same</title>" in output.html.read_text()

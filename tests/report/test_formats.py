@@ -3,6 +3,7 @@ import json
 import math
 import re
 from dataclasses import replace
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -182,6 +183,18 @@ def test_annotations_are_placed_from_the_repository_root(script, monkeypatch):
     assert to_github(replace(same(), findings=(finding,))).splitlines()[0] == (
         f"::warning file={script.parent.name}/a%2Cb%3Ac.py,line=3,title=samerun%3A code::100%25%0Asure"
     )
+
+
+@pytest.mark.parametrize("number", [9, 10, 11, 300])
+def test_annotations_keep_within_what_github_shows(number):
+    note = Finding("code", "message", "do this", severity="note", evidence={"long": "🙂%" * 5000})
+    log = to_github(replace(unproven(), findings=(note,) * number))
+    messages = [unquote(line.split("::", 2)[2]) for line in log.splitlines() if line.startswith("::notice")]
+    assert len(messages) == 10
+    assert all(len(message.encode("utf-16-le")) <= 2 * 4096 for message in messages)
+    assert messages[0].endswith("...\nfix: do this")
+    assert (f"{number - 8} more" in log) == (number > 9)
+    assert "::error title=samerun%3A unproven::" in to_github(unproven(), fails=True)
 
 
 def test_explanations_are_fitted_to_the_terminal():

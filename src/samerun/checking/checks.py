@@ -10,6 +10,7 @@ from samerun.accepting import apply_accepted
 from samerun.checking import devices
 from samerun.checking.curing import check_cured
 from samerun.checking.failures import failure
+from samerun.checking.hiding import errors_without, without_secrets
 from samerun.checking.observing import Observed, observe
 from samerun.checking.patching import with_patch
 from samerun.checking.restarting import restart
@@ -25,6 +26,7 @@ from samerun.record.reader import record_files
 from samerun.record.replayed import Replay
 from samerun.record.run import Runs
 from samerun.replay.peeling import replay
+from samerun.secrets import Secrets
 from samerun.settings import Settings
 from samerun.staging.workspace import Progress, Setup, Workspace
 
@@ -37,20 +39,25 @@ def check(
     launcher: Launcher | None = None,
 ) -> Result:
     """Several checks that share a `launcher` share its warm interpreters."""
+    if settings.repro:
+        require_replaceable(settings.repro)
+        # An earlier check's script would pass for this one's.
+        with contextlib.suppress(OSError):
+            if settings.repro.is_file():
+                settings.repro.resolve().unlink()
     if settings.keep and record_files(settings.keep):
         raise SamerunError(f"{settings.keep} already holds a record. Give --keep a folder of its own.")
     if settings.resume_at and sampled(candidate, settings.max_processes).ranks:
         raise SamerunError("--resume-at needs every rank to run. Use a smaller -n, or raise --max-processes.")
-    if settings.repro:
-        require_replaceable(settings.repro)
-    with contextlib.ExitStack() as stack:
+    secrets = Secrets([str(reference), str(candidate)])
+    with errors_without(secrets), contextlib.ExitStack() as stack:
         workspace = stack.enter_context(Workspace(settings, launcher or stack.enter_context(Launcher()), progress))
         setups = Setup("reference", reference), Setup("candidate", sampled(candidate, settings.max_processes))
         judge = _compare_cured if settings.fix else compare
         result = judge(workspace, *setups)
         if settings.diff:
             result = with_patch(workspace, setups, result, judge)
-    return apply_accepted(result, settings.accept)
+    return without_secrets(apply_accepted(result, settings.accept), secrets)
 
 
 def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:

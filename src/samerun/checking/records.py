@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samerun.accepting import apply_accepted
+from samerun.checking.hiding import without_secrets
 from samerun.checking.results import conclude
 from samerun.errors import SamerunError
 from samerun.evidence.endings import first_failure, whereabouts
@@ -12,6 +13,7 @@ from samerun.findings import Result
 from samerun.launch import Command, run_attached
 from samerun.record.reader import read_run, read_status, record_files
 from samerun.record.run import Run, Runs
+from samerun.secrets import Secrets
 from samerun.settings import Settings
 
 
@@ -33,7 +35,8 @@ def record(command: Command, folder: Path) -> int:
 def report(folders: Sequence[Path], settings: Settings) -> Result:
     *reference, candidate = map(_read, folders)
     candidate.is_compared = bool(reference)
-    return apply_accepted(conclude(Runs(candidate, reference[0] if reference else None)), settings.accept)
+    result = conclude(Runs(candidate, reference[0] if reference else None))
+    return without_secrets(apply_accepted(result, settings.accept), Secrets())
 
 
 def _read(folder: Path) -> Run:

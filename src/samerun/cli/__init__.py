@@ -59,5 +59,6 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 def _complain(message: str) -> None:
     from samerun.cli.streams import write
     from samerun.report.text import visible
+    from samerun.secrets import hide
 
-    write(sys.stderr, f"samerun: {visible(message)}\n")
+    write(sys.stderr, f"samerun: {visible(hide(message))}\n")

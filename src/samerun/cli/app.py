@@ -13,6 +13,7 @@ from samerun.cli.check import check
 from samerun.cli.demo import demo
 from samerun.cli.record import record
 from samerun.cli.report import report
+from samerun.cli.report_files import discard_earlier
 from samerun.cli.rule import rule
 from samerun.cli.run import run
 from samerun.cli.trials import trials
@@ -26,6 +27,9 @@ _HELP = ("-h", "--help")
 
 
 def dispatch(arguments: Sequence[str]) -> int:
+    ours, _ = _split(_build_app(), list(arguments))
+    if not set(_HELP).intersection(ours):
+        discard_earlier(ours)
     return parse(arguments)() or 0
 
 

@@ -4,7 +4,8 @@
 # ruff: noqa: B008
 
 from samerun.cli.flags import CheckFlags, RunFlags, VerdictFlags, settings_from
-from samerun.cli.output import Output, require_writable
+from samerun.cli.output import Output
+from samerun.cli.report_files import require_writable
 from samerun.cli.sides import Sides, Words
 
 
@@ -24,7 +25,7 @@ def check(
 
     samerun's flags come before the script; all that follows is the script's.
 
-    Exits 0 with no error or warning, 1 with some, and 2 if it could not run.
+    Exits 0 on "same", 1 on "different" or "unproven", and 2 if it could not run.
     """
     reference, candidate = sides.commands(words)
     settings = settings_from(running, judging, extras)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from samerun.settings import Precision, Settings, load_settings
+from samerun.settings import Precision, Settings, chosen_settings
 
 
 @Parameter(name="*", group=Group("Verdict", sort_key=2))
@@ -17,7 +17,7 @@ class VerdictFlags:
         Parameter(negative=(), help="Show findings with this code as notes. Repeat it, or use commas."),
     ] = None
     require_proof: Annotated[
-        bool | None, Parameter(negative="--no-require-proof", help='Exit 1 on "unproven" too.')
+        bool | None, Parameter(negative="--no-require-proof", help='Whether "unproven" exits 1.')
     ] = None
 
 
@@ -85,7 +85,11 @@ class CheckFlags:
 
 
 def settings_from(*groups: VerdictFlags | RunFlags | CheckFlags) -> Settings:
+    return Settings(**chosen_by(*groups))
+
+
+def chosen_by(*groups: VerdictFlags | RunFlags | CheckFlags) -> dict[str, Any]:
     flags: dict[str, Any] = {name: value for group in groups for name, value in asdict(group).items()}
     if flags.get("accept") is not None:
         flags["accept"] = [code for listed in flags["accept"] for code in listed.replace(",", " ").split()]
-    return load_settings(Path.cwd(), **flags)
+    return chosen_settings(Path.cwd(), **flags)

@@ -1,6 +1,5 @@
 """Where a result goes: the screen, the files that were asked for, and the exit code."""
 
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Annotated, Literal, TextIO
 
 from cyclopts import Group, Parameter
 
+from samerun.cli.report_files import require_replaceable, write_report
 from samerun.cli.streams import write
 from samerun.errors import SamerunError
 from samerun.findings import Result
@@ -32,18 +32,14 @@ class Files:
                 continue
             if path.suffix == ".py":
                 raise SamerunError(f"{flag} takes the name of a file to write, and {path} looks like your script.")
-            require_writable(flag, path)
+            require_replaceable(flag, path)
         if self.json and self.html and self.json.resolve() == self.html.resolve():
             raise SamerunError(f"--json and --html both name {self.json}. Give each its own file.")
 
     def write(self, as_json: Callable[[], str], as_html: Callable[[], str]) -> None:
         for path, render in ((self.json, as_json), (self.html, as_html)):
             if path is not None:
-                text = render()
-                try:
-                    path.write_text(text, encoding="utf-8", errors="backslashreplace")
-                except OSError as error:
-                    raise SamerunError(f"cannot write {path}: {error.strerror}.") from None
+                write_report(path, render())
 
 
 @Parameter(name="*", group=_GROUP)
@@ -55,41 +51,28 @@ class Output(Files):
 
     def deliver(self, result: Result, settings: Settings) -> int:
         """Print the report, write the files, and return the exit code."""
+        fails = result.verdict == "different" or (result.verdict == "unproven" and settings.require_proof)
         try:
-            show(result, sys.stderr if settings.diff else sys.stdout, self.format)
+            show(result, sys.stderr if settings.diff else sys.stdout, self.format, fails=fails)
             if settings.diff and result.patch:
                 # As bytes: `git apply` needs the file's own line endings and encoding.
                 write(sys.stdout, result.patch.encode(errors="surrogateescape"))
         finally:
             self.write(lambda: _json(result), lambda: _html(result))
-        return int(result.verdict == "different" or (result.verdict == "unproven" and settings.require_proof))
+        return int(fails)
 
 
-def show(result: Result, stream: TextIO, format: Format = "terminal") -> None:
+def show(result: Result, stream: TextIO, format: Format = "terminal", *, fails: bool = False) -> None:
     from samerun.report.github import to_github
     from samerun.report.markdown import to_markdown
     from samerun.report.terminal import to_terminal
 
     if format == "terminal":
         write(stream, to_terminal(result, stream))
+    elif format == "markdown":
+        write(stream, to_markdown(result))
     else:
-        write(stream, to_markdown(result) if format == "markdown" else to_github(result))
-
-
-def require_writable(flag: str, path: Path) -> None:
-    """Fail unless `path` can be written. What it holds now is left as it is."""
-    try:
-        if path.exists() and not path.is_file() and not path.is_dir():
-            # Opening and closing a pipe would end its reader.
-            return
-        existed = os.path.lexists(path)
-        path.open("a").close()
-        if not existed:
-            path.unlink()
-    except FileNotFoundError:
-        raise SamerunError(f"{flag}: cannot write {path}: there is no folder {path.parent}.") from None
-    except OSError as error:
-        raise SamerunError(f"{flag}: cannot write {path}: {error.strerror}.") from None
+        write(stream, to_github(result, fails=fails).encode())
 
 
 def _json(result: Result) -> str:

@@ -12,6 +12,7 @@ from rich.table import Column
 
 from samerun.cli.streams import write
 from samerun.report.text import one_line
+from samerun.secrets import hide
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -34,10 +35,11 @@ class ProgressDisplay:
         self.clear()
 
     def __call__(self, text: str, share: float | None = None) -> None:
+        line = one_line(hide(text))
         if self._console.is_interactive and self._stream.isatty():
-            self._redraw(one_line(text), share)
+            self._redraw(line, share)
         else:
-            self._log(one_line(text), share)
+            self._log(line, share)
 
     def clear(self) -> None:
         """Take the live line away, before printing anything else. The next call brings it back."""

@@ -3,14 +3,14 @@
 # The defaults are frozen dataclasses, which are safe to share.
 # ruff: noqa: B008
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from samerun.cli.flags import VerdictFlags, settings_from
+from samerun.cli.flags import VerdictFlags, chosen_by
 from samerun.cli.output import Output
+from samerun.settings import Settings
 
 
 def report(
@@ -23,12 +23,14 @@ def report(
 ) -> int:
     """Show the findings in one record, or in a reference and a candidate.
 
-    Exits 0 with no error or warning, 1 with some, and 2 if it could not read them.
+    Exits 1 with an error or a warning, or if a run crashed or its record is not whole, and 2 if it could not read them.
     """
-    # A settings file may ask `check` for a patch; a record yields none.
-    settings = replace(settings_from(judging), diff=False)
+    chosen = chosen_by(judging)
     output.require_writable()
 
     from samerun import checking
 
-    return output.deliver(checking.report([dir] if dir2 is None else [dir, dir2], settings), settings)
+    result = checking.report([dir] if dir2 is None else [dir, dir2], Settings(**chosen))
+    # Records alone never prove "same", so by default only those of a run that went wrong fail for lack of proof.
+    has_gap = any(check.name == "record" for check in result.checks)
+    return output.deliver(result, Settings(require_proof=chosen.get("require_proof", has_gap)))

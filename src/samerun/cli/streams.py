@@ -5,15 +5,19 @@ import os
 from typing import TextIO
 
 from samerun.errors import SamerunError
+from samerun.inert import inert
 
 
 def write(stream: TextIO, text: str | bytes) -> None:
-    """Write now. A reader that has left, as `head` does, changes neither the files written nor the exit code."""
+    """Write now. A reader that has left, as `head` does, changes neither the files written nor the exit code.
+
+    Only bytes go out as they are: no text can give a command to a CI runner.
+    """
     try:
         if isinstance(text, bytes):
             stream.buffer.write(text)
         else:
-            stream.write(text)
+            stream.write(inert(text))
         stream.flush()
     except OSError as error:
         # Python would flush again on exit, fail, and replace our exit code.

@@ -34,7 +34,9 @@ def to_json(result: Result) -> str:
 
 def dump(document: Mapping[str, Any]) -> str:
     """`document` under the format number, as strict JSON: NaN and the infinities become null."""
-    return json.dumps(_plain({"format": FORMAT, "version": __version__, **document}), indent=2, allow_nan=False) + "\n"
+    text = json.dumps(_plain({"format": FORMAT, "version": __version__, **document}), indent=2, allow_nan=False)
+    # The same value to a parser, and no `##[command]` to a CI runner that sees it printed.
+    return text.replace("##", "#\\u0023") + "\n"
 
 
 def finding_fields(finding: Finding) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import linecache
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from rich.cells import cell_len
 
 from samerun.findings import Finding, Location
 from samerun.report.text import one_line
+from samerun.secrets import Secrets, masked
 
 _ELLIPSIS = "..."
 
@@ -62,6 +64,7 @@ def relative(file: str, folder: Path | None = None) -> str:
 
 def _place(location: Location, label: str, *, primary: bool) -> Place:
     line = _source_line(location).encode(errors="replace")
+    text = line.decode()
     start, end = location.column, location.end_column
     column = None if start is None else len(line[:start].decode(errors="ignore")) + 1 if line else start + 1
     # Columns outside the line mean that the file has changed since the run.
@@ -69,7 +72,9 @@ def _place(location: Location, label: str, *, primary: bool) -> Place:
         start, end = len(line) - len(line.lstrip()), None
     if end is None or end <= start:
         end = len(line)
-    parts = (one_line(part.decode(errors="replace")) for part in (line[:start], line[start:end], line[end:]))
+    cuts = [len(line[:offset].decode(errors="ignore")) for offset in (0, start, end, len(line))]
+    secrets = Secrets().spans(text, is_source=True)
+    parts = (one_line(masked(text, secrets, *cut)) for cut in pairwise(cuts))
     excerpt = Excerpt(*parts) if line else None
     return Place(relative(location.file), location.line, column, excerpt, one_line(label), primary)
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from samerun.findings import PARTS, Finding, Result
+from samerun.inert import inert
 from samerun.report import coverage, wording
 from samerun.report.source import Place, places
 from samerun.report.text import one_line, readable_width, wrap
@@ -41,7 +42,7 @@ def to_terminal(result: Result, stream: TextIO) -> str:
 
 def to_text(result: Result, width: int = 80) -> str:
     """The report with no colour."""
-    return "".join(line.plain + "\n" for line in _lines(result, width))
+    return inert("".join(line.plain + "\n" for line in _lines(result, width)))
 
 
 def labelled(label: Text, text: str, width: int, *, indent: int | None = None, style: str = "") -> Iterator[Text]:
