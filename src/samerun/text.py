@@ -1,5 +1,6 @@
 """Text from files that people saved with any editor."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,6 +10,13 @@ if TYPE_CHECKING:
 def decode(content: bytes) -> str:
     """The text of a file in UTF-8, in Windows' Western encoding, or in any that a byte-order mark announces."""
     return _read(content).unicode_markup or ""
+
+
+def rewrite(content: bytes, change: Callable[[str], str]) -> bytes:
+    """`content` with its text changed, in the encoding and with the byte-order mark that it had."""
+    read = _read(content)
+    mark = content[: len(content) - len(read.markup)]
+    return mark + change(read.unicode_markup or "").encode(read.original_encoding or "utf-8")
 
 
 def _read(content: bytes) -> "UnicodeDammit":

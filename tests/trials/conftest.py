@@ -32,7 +32,6 @@ def trials(project, capfd):
 
     def run(*arguments):
         report = project / "report.json"
-        report.unlink(missing_ok=True)
         code = main(["trials", "--json", str(report), *map(str, arguments)])
         out, err = (" ".join(text.split()) for text in capfd.readouterr())
         return SimpleNamespace(code=code, out=out, err=err, json=report.exists() and json.loads(report.read_text()))

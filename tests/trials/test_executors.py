@@ -52,7 +52,7 @@ def test_a_cluster_gives_the_same_runs_as_this_machine(compare, monkeypatch, mod
     marker = {"ray": "RAY_RAYLET_PID", "submitit": "SUBMITIT_EXECUTOR"}[module]
     Path("score.sh").write_text(f'echo "${marker}" >> workers.txt\n' + Path("score.sh").read_text())
     remote = compare(*SIDES, *flags, "--jobs", 2)
-    assert remote.code == 0, remote.err
+    assert remote.json, remote.err
     assert len(Path("workers.txt").read_text().split()) == 4
     local = compare(*SIDES, "--store", "local")
     assert (remote.json["gap"], remote.json["interval"]) == (local.json["gap"], local.json["interval"])

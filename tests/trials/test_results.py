@@ -1,4 +1,5 @@
 import codecs
+import os
 import random
 from pathlib import Path
 
@@ -96,6 +97,57 @@ def test_json_lines(read):
     assert values(read(lines, name="runs.jsonl")) == [(0.5, None)]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"setup":{"0":"ref","1":"new"},"seed":{"0":1,"1":1},"accuracy":{"0":0.5,"1":0.6}}',
+        '{"0":{"setup":"ref","seed":1,"accuracy":0.5},"1":{"setup":"new","seed":1,"accuracy":0.6}}',
+        '{"columns":["setup","seed","accuracy"],"index":[0,1],"data":[["ref",1,0.5],["new",1,0.6]]}',
+        '{"schema":{},"data":[{"setup":"ref","seed":1,"accuracy":0.5},{"setup":"new","seed":1,"accuracy":0.6}]}',
+        '{"setup":["ref","new"],"seed":[1,1],"accuracy":[0.5,0.6]}',
+    ],
+)
+def test_json_as_pandas_writes_it(read, content):
+    assert values(read(content, name="runs.json")) == [(0.5, 0.6)]
+
+
+def test_a_cut_off_last_line_is_left_out_and_told(read):
+    lines = '{"setup": "ref", "seed": 1, "accuracy": 0.5}\n{"setup": "new", "seed": 1, "accuracy": 0.6}\n{"setup": "n'
+    assert read(lines, name="runs.jsonl").notes == ["Line 3 is cut off, and was left out."]
+    assert read(CLEAN + "candidate,1").notes == ["Line 6 is cut off, and was left out."]
+    assert read(CLEAN.rstrip()).notes == []
+
+
+def test_a_split_is_chosen_by_the_metric_s_name(read):
+    table = "setup,seed,split,accuracy\nref,1,train,0.9\nref,1,val,0.5\nnew,1,train,0.9\nnew,1,val,0.6\n"
+    assert values(read(table, "val_accuracy")) == [(0.5, 0.6)]
+    with pytest.raises(SamerunError, match='--metric "val accuracy"'):
+        read(table)
+
+
+def test_a_table_past_its_limits_is_refused(read, tmp_path, monkeypatch):
+    monkeypatch.setattr("samerun.trials.results._MOST_ROWS", 1000)
+    (huge := tmp_path / "huge.csv").write_text(CLEAN)
+    os.truncate(huge, 1_100_000_000)
+    with pytest.raises(SamerunError, match="has 1,100 MB, and the limit is 50 MB"):
+        read_results(huge, None)
+    huge.unlink()
+    with pytest.raises(SamerunError, match="more than 1,000 rows"):
+        read(CLEAN + "a,1,1\n" * 1000)
+    with pytest.raises(SamerunError, match=r"macOS notes about runs\.csv"):
+        read(b"\0\5\26\7", name="._runs.csv")
+
+
+def test_a_candidate_that_always_crashed_fails_and_no_verdict_leaves_no_report(trials):
+    rows = [f"reference,{seed},0.8{seed}\ncandidate,{seed},crashed" for seed in range(10)]
+    Path("runs.csv").write_text("\n".join(["setup,seed,accuracy", *rows]))
+    done = trials("--results", "runs.csv", "--margin", 1, "--html", "page.html")
+    assert (done.code, done.json["verdict"], Path("page.html").exists()) == (1, "undecided", True)
+    assert trials("--results", "runs.csv", "--no-require-proof").code == 0
+    done = trials("--results", "runs.csv", "--metric", "f1", "--html", "page.html")
+    assert (done.code, done.json, Path("page.html").exists()) == (2, False, False)
+
+
 def test_a_damaged_table_is_read_or_refused_with_our_own_error(read):
     rng, refused = random.Random(0), 0
     for _ in range(300):
@@ -117,4 +169,4 @@ def test_the_command(trials):
     assert "3.9 points lower" in done.out
     assert trials("--results", "runs.csv", "--margin", 5).json["verdict"] == "equivalent"
     assert "does not go with --take" in trials("--results", "runs.csv", "--take", "best").err
-    assert "would overwrite" in trials("--results", "runs.csv", "--html", "runs.csv").err
+    assert "is not a report" in trials("--results", "runs.csv", "--html", "runs.csv").err

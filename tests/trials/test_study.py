@@ -47,9 +47,9 @@ def test_a_real_gap_stops_the_study_early_whatever_runs_at_once(compare):
 
 def test_an_undecided_study_goes_on_from_its_stored_runs(compare):
     short = compare(REFERENCE, ALIKE, "--margin", 0.005, "--max-runs", 3)
-    assert (short.code, short.json["verdict"], len(calls())) == (0, "undecided", 6)
+    assert (short.code, short.json["verdict"], len(calls())) == (1, "undecided", 6)
     assert short.json["runs_needed"] >= 2
-    assert compare(REFERENCE, ALIKE, "--max-runs", 3, "--require-proof").code == 1
+    assert compare(REFERENCE, ALIKE, "--max-runs", 3, "--no-require-proof").code == 0
     done = compare(REFERENCE, ALIKE, "--margin", 0.005)
     assert (done.code, done.json["verdict"]) == (0, "equivalent")
     assert "can miss a collapse" in done.out
@@ -155,7 +155,7 @@ def test_a_missing_metric_is_reported_after_one_run_which_is_then_reused(compare
 
 def test_a_seed_that_changes_nothing(compare):
     done = compare("sh score.sh 1 0", "sh score.sh 1 -0.1")
-    assert (done.code, done.json["reason"], done.json["interval"]) == (0, "seed-has-no-effect", [None, None])
+    assert (done.code, done.json["reason"], done.json["interval"]) == (1, "seed-has-no-effect", [None, None])
     assert "the seed changes nothing" in done.out
 
 

@@ -15,7 +15,7 @@ from samerun.cli.output import Files
 from samerun.cli.sides import Sides, Words
 from samerun.cli.streams import write
 from samerun.errors import SamerunError
-from samerun.settings import load_settings
+from samerun.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from samerun.trials.curves import Curves
@@ -58,7 +58,7 @@ class StudyFlags:
     ] = None
     max_runs: Annotated[int, Parameter(help="Give up after this many seeds per side. Default: 20.")] = 20
     require_proof: Annotated[
-        bool | None, Parameter(negative="--no-require-proof", help='Exit 1 on "undecided" too.')
+        bool | None, Parameter(negative="--no-require-proof", help='Whether "undecided" exits 1. Default: yes.')
     ] = None
 
 
@@ -151,7 +151,7 @@ def trials(
 
     {seed} is a trial's seed. A script that does not take one is reseeded from inside. Finished runs are stored, so the same command goes on where it stopped.
 
-    Exits 1 if the gap is real, 0 if it is within the margin or undecided, and 2 if it could not run.
+    Exits 0 if the gap is within the margin, 1 if it is real or undecided, and 2 if it could not run.
     """  # noqa: E501
     from samerun.trials.curves import align
 
@@ -159,8 +159,6 @@ def trials(
     settings = load_settings(Path.cwd(), require_proof=judging.require_proof)
     if results is not None:
         _refuse_running_flags(words, sides, reading, judging, running)
-        if results.resolve() in [path.resolve() for path in (output.json, output.html) if path]:
-            raise SamerunError(f"the report would overwrite {results}. Give it another name.")
         from samerun.trials.study import study_of_table
 
         study = study_of_table(results, reading.metric, judging.margin, sides.reference, sides.candidate)
@@ -172,6 +170,10 @@ def trials(
         with ProgressDisplay() as progress, running.runner(metric, setups) as runner:
             study = run_study(*setups, runner, judging.margin, judging.max_runs, progress)
     output.deliver(study, align(study.pairs, reading.samples_per_step))
+    return exit_code(study, settings)
+
+
+def exit_code(study: "Study", settings: Settings) -> int:
     verdict = study.judgement.verdict
     return int(verdict == "different" or (verdict == "undecided" and settings.require_proof))
 

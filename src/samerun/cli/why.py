@@ -12,7 +12,7 @@ from cyclopts import Group, Parameter
 
 from samerun.cli.sides import Sides, Words
 from samerun.cli.streams import write
-from samerun.cli.trials import MetricFlags, StudyFlags, StudyOutput, TrialFlags
+from samerun.cli.trials import MetricFlags, StudyFlags, StudyOutput, TrialFlags, exit_code
 from samerun.settings import load_settings
 
 
@@ -43,7 +43,7 @@ def why(
 
     It runs a check, says how many runs the study will take, and then undoes each cause in turn on paired seeds. Finished runs are stored, and shared with `samerun trials`.
 
-    Exits 1 if the gap is real, 0 if it is within the margin or undecided, and 2 if it could not run.
+    Exits 0 if the gap is within the margin, 1 if it is real or undecided, and 2 if it could not run.
     """  # noqa: E501
     output.require_writable()
     settings = load_settings(Path.cwd(), require_proof=judging.require_proof, **asdict(diagnosing))
@@ -77,5 +77,4 @@ def why(
         write(sys.stdout, report.to_terminal(explanation, sys.stdout) if is_plain else report.to_markdown(explanation))
     finally:
         output.write(lambda: report.to_json(explanation, curves), page)
-    verdict = explanation.study.judgement.verdict
-    return int(verdict == "different" or (verdict == "undecided" and settings.require_proof))
+    return exit_code(explanation.study, settings)

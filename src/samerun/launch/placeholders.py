@@ -1,16 +1,39 @@
 """The placeholders that commands and configuration templates may hold."""
 
 import re
+from pathlib import Path
 
 from samerun.errors import SamerunError
+from samerun.text import rewrite
 
 _NAME = r"(?:[0-9]+/)?n|seed"
 _PATTERN = re.compile(rf"\{{(?P<escaped>\{{(?:{_NAME})\}})\}}|(?<!\$)\{{(?P<name>{_NAME})\}}")
+_LARGEST_TEMPLATE = 50_000_000
 
 
 def expand(text: str, *, n: int | None = None, seed: int | None = None) -> str:
     """Fill in `{n}`, `{32/n}` and `{seed}`. `{{n}}` gives `{n}`; `${...}` and other braces stay."""
     return _PATTERN.sub(lambda match: match["escaped"] or str(_value(match["name"], n, seed)), text)
+
+
+def expand_template(file: Path, *, n: int | None = None, seed: int | None = None) -> bytes:
+    """What a script reads in place of `file`: the same bytes, but for the placeholders."""
+
+    def expanded(text: str) -> str:
+        if "\0" in text:
+            raise SamerunError("this is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8.")
+        return expand(text, n=n, seed=seed)
+
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(_LARGEST_TEMPLATE + 1)
+        if len(content) > _LARGEST_TEMPLATE:
+            raise SamerunError(f"a template may have at most {_LARGEST_TEMPLATE // 1_000_000} MB.")
+        return rewrite(content, expanded)
+    except OSError as error:
+        raise SamerunError(f"--template: cannot read {file}: {error.strerror}.") from None
+    except SamerunError as error:
+        raise SamerunError(f"{file}: {error}") from None
 
 
 def _value(name: str, n: int | None, seed: int | None) -> int:

@@ -14,7 +14,7 @@ class Outcome:
     """`value` is set exactly when `status` is "ok". Otherwise `detail` says what went wrong.
 
     `losses` are the last values of the run's losses. They show that a seed mattered even where the metric is
-    saturated. `stored` says that an earlier study had made the run.
+    saturated. `stored` says that an earlier study had made the run. `note` is for the report.
     """
 
     seed: int | str
@@ -29,6 +29,7 @@ class Outcome:
     seconds: float = 0.0
     stored: bool = False
     folder: Path | None = None
+    note: str = ""
 
 
 # The reference's run, then the candidate's.

@@ -7,7 +7,7 @@ import re
 from samerun.launch import expand
 from samerun.trials import outputs
 from samerun.trials.metrics import Metric, MetricMissing
-from samerun.trials.metrics.series import words
+from samerun.trials.names import words
 from samerun.trials.outcome import Outcome
 from samerun.trials.store import Record, RunFolder
 
@@ -29,15 +29,20 @@ def read_outcome(folder: RunFolder, record: Record, seed: int, metric: Metric, s
         base,
         status="nan" if math.isnan(value) else "ok",
         value=None if math.isnan(value) else value,
-        detail=f"`{series.name}` ended at {series.points[-1].value}" if math.isnan(value) else "",
+        detail=f"`{series.name}` ended at {series.values[-1]}" if math.isnan(value) else "",
         curve=tuple(series.points),
         name=series.name,
         source=series.source,
         percent=series.percent,
-        losses=tuple(other.points[-1].value for other in beside if "loss" in words(other.name) and other.points),
+        note=series.note,
+        losses=tuple(other.values[-1] for other in beside if "loss" in words(other.name) and other.values),
     )
 
 
 def ends_in_nan(folder: RunFolder) -> bool:
     """Scripts often leave quietly when the loss is NaN, before they evaluate."""
-    return any(_NAN.search(log.read_bytes()[-_ENDING_BYTES:]) for log in folder.log_files()[:1])
+    for log in folder.log_files()[:1]:
+        with log.open("rb") as stream:
+            stream.seek(max(0, log.stat().st_size - _ENDING_BYTES))
+            return bool(_NAN.search(stream.read()))
+    return False

@@ -1,17 +1,23 @@
 """Runs that were already made, from a table with the columns setup, seed and the metric."""
 
 import collections
+import itertools
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samerun.errors import SamerunError
-from samerun.trials.metrics.files import is_summary, json_documents, require_even_rows
-from samerun.trials.metrics.series import listed, matching, words
+from samerun.trials.documents import JSON_SUFFIXES, cut_off, documents, frame_rows
+from samerun.trials.names import SPLITS, listed, matching, words
+from samerun.trials.numerals import column_numbers, number
 from samerun.trials.outcome import Outcome, Pair, Status
-from samerun.trials.tables import Row, Table, number, read_table, read_text
+from samerun.trials.tables import MEGABYTE, Row, Table, find_table, is_summary, read_text
 
+_LARGEST_TABLE, _MOST_ROWS = 50 * MEGABYTE, 100_000
+_ADVICE = "Keep one row for each run, and only the columns setup, seed and the metric."
 _REFERENCES = {"reference", "ref", "baseline", "base", "control", "before"}
 _CANDIDATES = {"candidate", "cand", "treatment", "after"}
 _NO_VALUE = {"", "na", "n a", "null", "none", "missing"}
@@ -28,49 +34,84 @@ class Results:
 
 def read_results(file: Path, metric: str | None, reference: str | None = None, candidate: str | None = None) -> Results:
     """`reference` and `candidate` are names in the setup column. `metric` may be left out if there is only one."""
-    table = _table(file)
-    require_even_rows(table)
+    notes: list[str] = []
+    table = _table(file, notes)
     setup, seed = _column(table, "setup"), _column(table, "seed")
     others = [name for index, name in enumerate(table.header) if words(name) and index not in (setup, seed)]
     if metric is None and len(others) != 1:
         raise SamerunError(f"{file}: say with --metric which column to judge. It has {listed(table.header)}.")
-    column = _column(table, metric or others[0])
-    notes, rows = [], []
-    counts = collections.Counter(_key(row.cell(setup)) for row in table.rows)
-    for row in table.rows:
+    given = list(itertools.islice((row for row in table.rows() if row.cells), _MOST_ROWS + 1))
+    if len(given) > _MOST_ROWS:
+        raise SamerunError(f"{file} has more than {_MOST_ROWS:,} rows, which is the limit. {_ADVICE}")
+    name, column, given = _chosen(table, metric or others[0], given)
+    rows = []
+    counts = collections.Counter(_key(row.cell(setup)) for row in given)
+    for row in given:
         # A setup may well be called `sum` or `mean`, but then it has more than one row.
         is_total = is_summary([row.cell(setup)]) and counts[_key(row.cell(setup))] == 1 and len(counts) > 2
-        is_total |= is_summary([row.cell(seed)]) or (is_summary(row.cells) and not row.cell(seed))
+        is_total |= is_summary([row.cell(seed)]) or (not row.cell(seed) and is_summary(row.cells))
         is_footnote = sum(map(bool, row.cells)) == 1 and not row.cell(column)
         if is_footnote or is_total:
             notes.append(f"Line {row.line} ({' '.join(filter(None, row.cells))}) is not a run, and was left out.")
+        elif row.is_cut and len(row.cells) <= max(setup, seed, column):
+            notes.append(cut_off(row.line))
         else:
             rows.append(row)
-    table = Table(file, table.delimiter, table.header, rows)
-    runs = _runs(table, setup, seed, column)
+    runs = _runs(table, rows, setup, seed, column)
     spelled = {_key(row.cell(setup)): row.cell(setup) for row in reversed(rows)}
     first, second = _sides(file, {key: spelled[key] for key in runs}, reference, candidate, notes)
     pairs = _pair(runs[first], runs[second], notes)
-    return Results(table.header[column], (spelled[first], spelled[second]), pairs, notes)
+    return Results(name, (spelled[first], spelled[second]), pairs, notes)
 
 
-def _table(file: Path) -> Table:
-    if file.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        records = [
-            r for document in json_documents(file) for r in (document if isinstance(document, list) else [document])
-        ]
-        if not records or not all(isinstance(record, dict) for record in records):
-            raise SamerunError(f"{file} must hold one object for each run, with the keys setup, seed and the metric.")
-        header = list(dict.fromkeys(key for record in records for key in record))
-        cells = [[record.get(key, "") for key in header] for record in records]
-        texts = [[cell.strip() if isinstance(cell, str) else json.dumps(cell) for cell in row] for row in cells]
-        return Table(file, ",", header, [Row(line, row) for line, row in enumerate(texts, 1)])
-    table = read_table(file, lambda cells: {("setup",), ("seed",)} <= set(map(words, cells)))
+def _table(file: Path, notes: list[str]) -> Table:
+    text = read_text(file, _LARGEST_TABLE, _ADVICE)
+    if file.suffix.lower() in JSON_SUFFIXES or text[:100].lstrip().startswith(("{", "[{")):
+        return _json_table(file, text, notes)
+    table = find_table(file, text, lambda cells: {("setup",), ("seed",)} <= set(map(words, cells)))
     if table is None:
-        lines = read_text(file).strip().splitlines()
-        start = f"It starts with {lines[0][:80]!r}." if lines else "It is empty."
+        first = text.lstrip()[:80].splitlines()
+        start = f"It starts with {first[0]!r}." if first else "It is empty."
         raise SamerunError(f"{file} has no header row with the columns setup and seed. {start}")
     return table
+
+
+def _json_table(file: Path, text: str, notes: list[str]) -> Table:
+    every = (record for document in documents(file, text, notes) for record in _records(document))
+    records = list(itertools.islice(every, _MOST_ROWS + 1))
+    if not records or not all(isinstance(record, dict) for record in records):
+        raise SamerunError(f"{file} must hold one object for each run, with the keys setup, seed and the metric.")
+    # Keys may be spelled a little differently from one run to the next.
+    header = {words(key): key for record in reversed(records) for key in reversed(record)}
+    if len(header) * len(records) > _LARGEST_TABLE:
+        raise SamerunError(f"{file} has {len(header):,} different keys. Give each run the same ones.")
+    columns = list(reversed(header))
+
+    def rows() -> Iterator[Row]:
+        for line, record in enumerate(records, 1):
+            cells = {words(key): cell for key, cell in record.items()}
+            values = (cells.get(column, "") for column in columns)
+            yield Row(line, [cell.strip() if isinstance(cell, str) else json.dumps(cell) for cell in values])
+
+    return Table(file, ",", [header[column] for column in columns], rows)
+
+
+def _records(document: Any) -> list[Any]:
+    if isinstance(document, dict) and document and all(isinstance(column, list) for column in document.values()):
+        columns = (dict(zip(document, row, strict=True)) for row in itertools.zip_longest(*document.values()))
+        return frame_rows(document) or list(itertools.islice(columns, _MOST_ROWS + 1))
+    return frame_rows(document) or (document if isinstance(document, list) else [document])
+
+
+def _chosen(table: Table, metric: str, rows: list[Row]) -> tuple[str, int, list[Row]]:
+    """The metric's name, column and rows. `val accuracy` may be the column `accuracy` in the rows that say `val`."""
+    label, _, rest = " ".join(words(metric)).partition(" ")
+    labelled = [row for row in rows if label in SPLITS and label in map(str.casefold, row.cells)]
+    if labelled and rest and not matching(metric, table.header):
+        column = _column(table, rest)
+        return f"{label} {table.header[column]}", column, labelled
+    column = _column(table, metric)
+    return table.header[column], column, rows
 
 
 def _column(table: Table, wanted: str) -> int:
@@ -88,19 +129,23 @@ def _key(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def _runs(table: Table, setup: int, seed: int, column: int) -> dict[str, dict[int | str, Outcome]]:
+def _runs(table: Table, rows: list[Row], setup: int, seed: int, column: int) -> dict[str, dict[int | str, Outcome]]:
     runs: dict[str, dict[int | str, Outcome]] = {}
-    lines: dict[tuple[str, int | str], int] = {}
+    seen: dict[tuple[str, int | str], Row] = {}
     scales: dict[bool, Row] = {}
     heading = table.header[column]
-    for row, value in zip(table.rows, table.numbers(column), strict=True):
+    values = column_numbers(table, [row.line for row in rows], [row.cell(column) for row in rows])
+    for row, value in zip(rows, values, strict=True):
         where, text = f"{table.file}, line {row.line}", row.cell(column)
         if not row.cell(setup) or not row.cell(seed):
             raise SamerunError(f"{where}: the {'seed' if row.cell(setup) else 'setup'} is blank. Fill it in.")
         name, label = _key(row.cell(setup)), _seed(row.cell(seed))
-        if (earlier := lines.setdefault((name, label), row.line)) != row.line:
+        if (earlier := seen.setdefault((name, label), row)) is not row:
+            splits = [cell for cell in row.cells if cell.casefold() in SPLITS and cell not in earlier.cells]
+            choice = f', or choose the split, as in --metric "{splits[0]} {heading}"' if splits else ""
             raise SamerunError(
-                f"{where}: {row.cell(setup)!r} with seed {label} is also on line {earlier}. Keep one row for each run."
+                f"{where}: {row.cell(setup)!r} with seed {label} is also on line {earlier.line}. "
+                f"Keep one row for each run{choice}."
             )
         status = _status(value, text, where)
         if status == "ok":

@@ -14,7 +14,7 @@ from samerun.errors import SamerunError
 from samerun.launch import expand
 from samerun.trials.executors import Executor
 from samerun.trials.metrics import Metric
-from samerun.trials.metrics.series import words
+from samerun.trials.names import words
 from samerun.trials.outcome import Outcome
 from samerun.trials.reading import ends_in_nan, read_outcome
 from samerun.trials.setups import Setup

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from samerun.errors import SamerunError
 from samerun.inject.job import Job
-from samerun.launch import Command, expand
+from samerun.launch import Command
 from samerun.launch.command import python_target
+from samerun.launch.placeholders import expand_template
 
 # With seeds 1, 2, 3, `seed + rank` or `seed + epoch` would give one trial the noise of the next. A prime
 # also steps clear of `seed + 1000 * epoch`.
@@ -40,18 +40,11 @@ class Setup:
     def at(self, seed: int) -> Command:
         return self.command if isinstance(self.command, Command) else self.command(seed)
 
-    def configuration(self, seed: int) -> dict[str, str]:
-        """By absolute path, the text that a run reads in place of each template."""
-        texts = {}
-        for path in self.templates:
-            try:
-                text = path.read_bytes().decode(errors="surrogateescape")
-                texts[str(path.resolve())] = expand(text, n=self.at(seed).processes, seed=seed)
-            except OSError as error:
-                raise SamerunError(f"--template: cannot read {path}: {error.strerror}.") from None
-            except SamerunError as error:
-                raise SamerunError(f"{path}: {error}") from None
-        return texts
+    def configuration(self, seed: int) -> dict[str, bytes]:
+        """By absolute path, what a run reads in place of each template."""
+        command = self.at(seed)
+        n = command.processes or command.n
+        return {str(path.resolve()): expand_template(path, n=n, seed=seed) for path in self.templates}
 
     @property
     def is_reseeded(self) -> bool:

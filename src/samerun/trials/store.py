@@ -127,7 +127,8 @@ class Store:
         """Another command, job, script or `variant` gets another folder, and going back finds the old one."""
         command = setup.at(1)
         identity = [command.argv, command.env, command.processes, setup.job, setup.is_reseeded, variant]
-        identity += [setup.configuration(1), str(cwd), named_sources(command, cwd), setup.name, samerun.__version__]
+        templates = {path: content.decode(errors="surrogateescape") for path, content in setup.configuration(1).items()}
+        identity += [templates, str(cwd), named_sources(command, cwd), setup.name, samerun.__version__]
         key = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:12]
         folder = self.root / f"{re.sub(r'[^A-Za-z0-9_]+', '-', setup.name)[:60]}-{key}"
         if folder not in self._locks:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from samerun.errors import SamerunError
 from samerun.trials.judge import Judgement, judge, require_valid_margin
-from samerun.trials.metrics.series import words
+from samerun.trials.names import words
 from samerun.trials.outcome import Pair
 from samerun.trials.results import read_results
 from samerun.trials.runner import Runner, all_crashed
@@ -77,6 +77,7 @@ def run_study(
     notes = []
     if len(set(map(words, names))) > 1:
         notes.append(f"The reference's `{names[0]}` was compared with the candidate's `{names[1]}`.")
+    notes += dict.fromkeys(run.note for pair in pairs for run in pair if run.note)
     reseeded = tuple(setup.name for setup in setups if setup.is_reseeded)
     return Study(names[0], (str(reference), str(candidate)), tuple(pairs), judgement, tuple(notes), reseeded)
 

@@ -1,8 +1,7 @@
-"""Tables of numbers as people and spreadsheets save them."""
+"""Tables as people and spreadsheets save them."""
 
-import codecs
 import csv
-import io
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
@@ -11,17 +10,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samerun.errors import SamerunError
+from samerun.text import decode
+from samerun.trials.names import words
+
+MEGABYTE = 1_000_000
 
 _DELIMITERS = ",;\t|"
-_PLAIN = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-# 1,234 and 1.234 are a thousand in one country and about one in another.
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_GROUP_MARK = re.compile(r"(?<=\d)[ '\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))")
+# A header is looked for in this many rows.
+_TITLE_ROWS = 1000
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_SUMMARIES = {"total", "totals", "sum", "subtotal", "mean", "average", "avg", "median", "std", "stdev", "sd"}
 
 
 class Row(NamedTuple):
+    """`is_cut` marks a last row that lacks both its later cells and its line end, as a killed writer leaves it."""
+
     line: int
     cells: list[str]
+    is_cut: bool = False
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -29,111 +35,96 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """Each call of `rows` reads them anew, so that a long table is never held whole. An empty row has no cells."""
+
     file: Path
     delimiter: str
     header: list[str]
-    rows: list[Row]
-
-    def numbers(self, column: int) -> list[float | None]:
-        """A column's values, with None for each cell that is no number. The column has one decimal mark."""
-        mark = self._decimal_mark(column)
-        return [number(row.cell(column), mark) for row in self.rows]
-
-    def _decimal_mark(self, column: int) -> str:
-        own = _marks((row.line, row.cell(column)) for row in self.rows)
-        if len(own) == 2:
-            (first_line, first), (second_line, second) = sorted(own.values())
-            raise SamerunError(
-                f"{self.file}: {first!r} on line {first_line} and {second!r} on line {second_line} have different "
-                "decimal marks. Use one mark in the whole column."
-            )
-        unclear = [row for row in self.rows if _EITHER.fullmatch(_bare(row.cell(column)))]
-        if own or not unclear:
-            return next(iter(own), ".")
-        others = _marks((row.line, cell) for row in self.rows for cell in row.cells)
-        if len(others) == 1:
-            return next(iter(others))
-        if self.delimiter != ";" and all("." in row.cell(column) for row in unclear):
-            return "."
-        text = unclear[0].cell(column)
-        raise SamerunError(
-            f"{self.file}, line {unclear[0].line}: {text!r} could have a decimal mark or a thousands separator. "
-            "Write the column with no thousands separators, or with another number of decimals than three."
-        )
+    rows: Callable[[], Iterable[Row]]
 
 
-def number(text: str, mark: str = ".") -> float | None:
-    """The value of a cell whose decimal mark is `mark`. A percentage keeps its scale: 84% is 84."""
-    bare, group = _bare(text), re.escape("," if mark == "." else ".")
-    if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?:{re.escape(mark)}\d*)?", bare):
-        bare = re.sub(group, "", bare)
-    elif re.search(group, bare):
-        return None
-    bare = bare.replace(",", ".")
-    return float(bare) if _PLAIN.fullmatch(bare) else None
-
-
-def _bare(text: str) -> str:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-").removesuffix("%").strip()
-    # Spreadsheets mark a number that is kept as text with an apostrophe or a formula.
-    return _GROUP_MARK.sub("", re.sub(r'^\'|^="(.*)"$', lambda match: match[1] or "", text))
-
-
-def _marks(cells: Iterable[tuple[int, str]]) -> dict[str, tuple[int, str]]:
-    """Each decimal mark that some cell leaves no doubt about, with the first such cell."""
-    found: dict[str, tuple[int, str]] = {}
-    for line, text in cells:
-        if "." in text or "," in text:
-            fitting = [mark for mark in ".," if number(text, mark) is not None]
-            if len(fitting) == 1:
-                found.setdefault(fitting[0], (line, text))
-    return found
-
-
-def read_text(file: Path) -> str:
+def require_at_most(file: Path, limit: int, advice: str) -> None:
     try:
-        content = file.read_bytes()
+        size = file.stat().st_size
     except OSError as error:
         raise SamerunError(f"cannot read {file}: {error.strerror}.") from None
+    if size > limit:
+        raise SamerunError(f"{file} has {size / MEGABYTE:,.0f} MB, and the limit is {limit // MEGABYTE:,} MB. {advice}")
+
+
+def read_text(file: Path, limit: int, advice: str) -> str:
+    require_at_most(file, limit, advice)
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(limit + 1)
+    except OSError as error:
+        raise SamerunError(f"cannot read {file}: {error.strerror}.") from None
+    if len(content) > limit:
+        raise SamerunError(f"{file} goes on past the limit of {limit // MEGABYTE:,} MB. {advice}")
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise SamerunError(f"{file} is a workbook or an archive, not text. Save the sheet as CSV.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if b"\0" in content[:2]:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    try:
-        return content.decode("utf-8-sig").rstrip("\x1a")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    if is_mac_sidecar(file):
+        raise SamerunError(f"{file} holds only what macOS notes about {file.name[2:]}. Name that file.")
+    # A crash can leave a file padded with zeros, and DOS ends one with Ctrl-Z.
+    return decode(content).replace("\0", "").rstrip("\x1a")
 
 
-def read_table(file: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
+def is_mac_sidecar(file: Path) -> bool:
+    return file.name.startswith("._")
+
+
+def find_table(file: Path, text: str, is_header: Callable[[list[str]], bool]) -> Table | None:
     """The table that starts at the first row for which `is_header` holds, whichever its delimiter."""
-    text = read_text(file)
     headers = []
     for delimiter in _DELIMITERS:
-        rows = _rows(file, text, delimiter)
-        if header := next((row for row in rows if is_header(row.cells)), None):
-            headers.append((len(header.cells), delimiter, header, rows))
+        rows = itertools.islice(_rows(file, text, delimiter), _TITLE_ROWS)
+        if header := next((row for row in rows if row.cells and is_header(row.cells)), None):
+            headers.append((delimiter, header))
     if not headers:
         return None
-    _, delimiter, header, rows = max(headers, key=lambda found: found[0])
-    # A header comes again where files were joined, or where each run appended to one.
-    return Table(file, delimiter, header.cells, [row for row in rows if row.cells != header.cells])
+    delimiter, header = max(headers, key=lambda found: len(found[1].cells))
+
+    def below() -> Iterator[Row]:
+        for row in _rows(file, text, delimiter, len(header.cells)):
+            # A header comes again where files were joined, or where each run appended to one.
+            if row.line <= header.line or row.cells == header.cells:
+                continue
+            if len(row.cells) > len(header.cells):
+                hint = " A decimal comma needs quotes, or semicolons between the columns." * (delimiter == ",")
+                raise SamerunError(
+                    f"{file}, line {row.line}: {len(row.cells)} values under {len(header.cells)} headings.{hint}"
+                )
+            yield row
+
+    return Table(file, delimiter, header.cells, below)
 
 
-def _rows(file: Path, text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=None), delimiter=delimiter, skipinitialspace=True)
+def is_summary(cells: list[str]) -> bool:
+    """Whether a row is a spreadsheet's total or mean of the rows above it."""
+    return any(words(cell) and set(words(cell)) <= _SUMMARIES | {"grand"} for cell in cells)
+
+
+def _rows(file: Path, text: str, delimiter: str, width: int = 0) -> Iterator[Row]:
+    lines = (line[0] for line in _LINE.finditer(text))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    clean: Callable[[str], str] = str.strip if text.isascii() else _clean
+    open_line = 0 if not width or text.endswith(("\n", "\r")) else sum(1 for _ in _LINE.finditer(text))
     try:
-        for cells in reader:
-            cells = [_clean(cell) for cell in cells]
+        for given in reader:
+            cells = list(map(clean, given))
             while cells and not cells[-1]:
                 cells.pop()
-            is_rule = len("".join(cells)) > 2 and not "".join(cells).strip("-=:+ ")
-            if cells and not is_rule and not (len(cells) == 1 and cells[0].startswith(("#", "sep="))):
-                yield Row(reader.line_num, cells)
+            if cells and not cells[0][:1].isalnum() and _is_decoration(cells):
+                continue
+            if cells or len(given) > 1 or given == [""]:
+                yield Row(reader.line_num, cells, reader.line_num == open_line and len(given) < width)
     except csv.Error as error:
         raise SamerunError(f"{file}, line {reader.line_num}: {error}.") from None
+
+
+def _is_decoration(cells: list[str]) -> bool:
+    joined = "".join(cells)
+    return (len(joined) > 2 and not joined.strip("-=:+ ")) or (len(cells) == 1 and joined.startswith("#"))
 
 
 def _clean(cell: str) -> str:

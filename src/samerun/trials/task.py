@@ -38,7 +38,7 @@ class Task:
     max_seconds: float | None
     collect: str | None
     processes: int | None
-    configuration: Mapping[str, str]
+    configuration: Mapping[str, bytes]
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def with_cores(self, cores: int) -> "Task":
@@ -104,7 +104,7 @@ def _job(task: Task, port: Port) -> Job:
     }
     copies = {path: task.folder.path / f"template-{index}" for index, path in enumerate(task.configuration)}
     for path, copy in copies.items():
-        copy.write_bytes(task.configuration[path].encode(errors="surrogateescape"))
+        copy.write_bytes(task.configuration[path])
     sandbox = {
         "overlay": str(task.folder.overlay),
         "passthrough": [str(task.folder.path)],

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,8 +142,8 @@ def _check(workspace: checked.Workspace, setups: Sequence[Setup]) -> tuple[Resul
             command = dataclasses.replace(given, argv=tuple(filled(word, values) for word in given.argv), env=env)
             command = sampled(command, workspace.settings.max_processes) if name == "candidate" else command
             copies = {}
-            for path, text in setup.configuration(seed).items():
+            for path, content in setup.configuration(seed).items():
                 copies[Path(path)] = workspace.new_folder("template") / Path(path).name
-                copies[Path(path)].write_bytes(os.fsencode(text))
+                copies[Path(path)].write_bytes(content)
             sides.append(checked.Setup(name, command, setup.job, replaced=copies))
         return examine(workspace, *sides)

@@ -9,19 +9,18 @@ from pathlib import Path
 from typing import Literal
 
 from samerun.errors import SamerunError
-from samerun.trials.metrics.files import is_events, may_hold_metrics, read_file
-from samerun.trials.metrics.printed import PRINTED, read_pattern, read_printed
-from samerun.trials.metrics.series import Series, listed, matching, position_kind, words
-from samerun.trials.tables import read_text
+from samerun.trials.metrics.files import LARGEST_LOG, is_events, may_hold, read_files, text_blocks
+from samerun.trials.metrics.printed import PRINTED, blocks, read_pattern, read_printed
+from samerun.trials.metrics.series import Series
+from samerun.trials.names import HIGHER_IS_BETTER, LOWER_IS_BETTER, listed, matching, position_kind, words
+from samerun.trials.tables import is_mac_sidecar, require_at_most
 
 Take = Literal["last", "best", "max", "min", "mean"]
 
-_LOWER = "loss error err perplexity ppl wer cer mse rmse mae mape nll bpb bpc fid regret"
-_HIGHER = (
-    "accuracy acc f1 auc auroc ap map precision recall bleu rouge rougel reward return iou miou dice psnr ssim "
-    "r2 mcc pearson spearman correlation ndcg mrr em"
-)
-_LARGEST_UNNAMED_FILE = 20_000_000
+_TRAINER_STATE = "trainer_state.json"
+# Trainer prints four significant digits, or four decimals, of the numbers in these.
+_TRAINER_FILES = (_TRAINER_STATE, "all_results.json")
+_TRAINER_ROUNDING = {"rel_tol": 5.01e-4, "abs_tol": 5.01e-5}
 
 
 class MetricMissing(SamerunError):
@@ -51,17 +50,17 @@ class Metric:
     def higher_is_better(self) -> bool | None:
         if self.take in ("max", "min"):
             return self.take == "max"
-        higher, lower = (not set(known.split()).isdisjoint(words(self.name)) for known in (_HIGHER, _LOWER))
+        higher, lower = (not known.isdisjoint(words(self.name)) for known in (HIGHER_IS_BETTER, LOWER_IS_BETTER))
         return higher if higher != lower else None
 
     def value(self, series: Series) -> float:
         """NaN if the run ended on NaN or infinity, however well it did before."""
-        if not math.isfinite(series.points[-1].value):
+        if not math.isfinite(series.values[-1]):
             return math.nan
-        values = [point.value for point in series.points if math.isfinite(point.value)]
-        if self.take in ("last", "mean"):
-            return values[-1] if self.take == "last" else statistics.fmean(values)
-        return max(values) if self.higher_is_better else min(values)
+        if self.take == "last":
+            return series.values[-1]
+        values = filter(math.isfinite, series.values)
+        return statistics.fmean(values) if self.take == "mean" else (max if self.higher_is_better else min)(values)
 
     def find(self, logs: Sequence[Path], files: Mapping[str, Path]) -> tuple[Series, list[Series]]:
         """The metric and the series beside it, given each rank's output and the written files by name.
@@ -69,15 +68,16 @@ class Metric:
         What a script prints is what its author watches, so that comes before files, and files before progress
         bars, which round and repeat. A name that matches in full comes before all that only end with it.
         """
+        files = {name: path for name, path in files.items() if not is_mac_sidecar(path)}
         seen: list[list[Series]] = []
         problems: list[str] = []
         for group in self._groups(logs, files, problems):
             seen.append(group)
             if any(words(series.name) == words(self.name) for series in group):
-                return self._only(group), group
+                return self._unrounded(self._only(group), files), group
         for group in seen:
             if matching(self.name, (series.name for series in group)):
-                return self._only(group), group
+                return self._unrounded(self._only(group), files), group
         names = list(dict.fromkeys(s.name for group in seen for s in group if not position_kind(s.name)))
         if self.file and problems:
             raise MetricMissing(problems[0])
@@ -85,26 +85,36 @@ class Metric:
 
     def _groups(self, logs: Sequence[Path], files: Mapping[str, Path], problems: list[str]) -> Iterator[list[Series]]:
         if self.regex is not None:
-            for path in files.values() if self.file else logs:
-                yield read_pattern(read_text(path), re.compile(self.regex, re.MULTILINE), self.name)
+            pattern = re.compile(self.regex, re.MULTILINE)
+            if self.file:
+                yield [s for n, path in files.items() for s in read_pattern(text_blocks(path), pattern, self.name, n)]
+            else:
+                yield from (read_pattern(_printed(log), pattern, self.name) for log in logs)
             return
         bars = []
         for log in () if self.file else logs:
-            printed = read_printed(read_text(log))
-            bars.append([series for series in printed if series.source != PRINTED])
-            yield [series for series in printed if series.source == PRINTED]
-        written: dict[tuple[str, str], Series] = {}
-        for name, path in sorted(files.items()):
-            if self.file or (
-                may_hold_metrics(path) and (is_events(path) or path.stat().st_size < _LARGEST_UNNAMED_FILE)
-            ):
-                try:
-                    for series in read_file(path, name, self.name):
-                        _merge(written, series, path)
-                except SamerunError as error:
-                    problems.append(str(error))
-        yield list(written.values())
+            in_lines, in_bars = read_printed(_printed(log), self.name)
+            bars.append(in_bars)
+            yield in_lines
+        yield self._written(files, problems)
         yield from bars
+
+    def _written(self, files: Mapping[str, Path], problems: list[str]) -> list[Series]:
+        logs: dict[str, dict[str, Path]] = {}
+        for name, path in sorted(files.items()):
+            if self.file or may_hold(path, self.name):
+                logs.setdefault(str(Path(name).parent) if is_events(path) else name, {})[name] = path
+        written: dict[tuple[str, str], Series] = {}
+        for parts in logs.values():
+            source = next(iter(parts))
+            try:
+                for series in read_files(list(parts.values()), source, self.name):
+                    # Each of Trainer's checkpoints has a copy of the history so far.
+                    key = (_TRAINER_STATE if Path(source).name == _TRAINER_STATE else source, series.name)
+                    written[key] = max(series, written.get(key, series), key=lambda copy: len(copy.values))
+            except SamerunError as error:
+                problems.append(str(error))
+        return list(written.values())
 
     def _only(self, group: list[Series]) -> Series:
         names = matching(self.name, (series.name for series in group))
@@ -112,15 +122,24 @@ class Metric:
             raise SamerunError(f"`{self.name}` could be any of {listed(names)}. Give --metric one of those names.")
         found = [series for series in group if series.name in names]
         for series in found:
-            if series.problem:
+            if series.problem and not (series.problem_is_past and self.take == "last"):
                 raise SamerunError(series.problem)
-        longest = max(found, key=lambda series: len(series.points))
+        longest = max(found, key=lambda series: len(series.values))
         # Events hold float32, so two loggers agree only that far.
-        ends = [series.points[-1].value for series in found]
+        ends = [series.values[-1] for series in found]
         if not all(math.isclose(end, ends[0], rel_tol=1e-6) for end in ends) and not all(map(math.isnan, ends)):
             sources = listed([series.source for series in found], 5)
             raise SamerunError(f"`{self.name}` has different values in {sources}. Choose one with --metric-file.")
         return longest
+
+    def _unrounded(self, series: Series, files: Mapping[str, Path]) -> Series:
+        """Trainer's own record of what it printed. One that ends with an earlier checkpoint does not agree."""
+        if series.source != PRINTED or self.regex is not None:
+            return series
+        kept = self._written({name: path for name, path in files.items() if path.name in _TRAINER_FILES}, [])
+        same = [other for other in kept if words(other.name) == words(series.name) and not other.problem]
+        agreeing = [other for other in same if math.isclose(self.value(other), self.value(series), **_TRAINER_ROUNDING)]
+        return max(agreeing, key=lambda other: len(other.values), default=series)
 
     def _absence(self, names: list[str], has_files: bool) -> str:
         if self.file and not has_files:
@@ -132,16 +151,7 @@ class Metric:
         return f"`{self.name}` never appeared. {appeared} {advice}"
 
 
-def _merge(written: dict[tuple[str, str], Series], series: Series, path: Path) -> None:
-    """Keep one series for each name and log, where a log is spread over several files."""
-    if is_events(path):
-        # Each writer that is opened on a folder starts a new file in it.
-        first = written.setdefault((str(Path(series.source).parent), series.name), series)
-        if first is not series:
-            first.points += series.points
-    elif path.name == "trainer_state.json":
-        # Each checkpoint has a copy of the history so far.
-        key = (path.name, series.name)
-        written[key] = max(written.get(key, series), series, key=lambda copy: len(copy.points))
-    else:
-        written.setdefault((series.source, series.name), series)
+def _printed(log: Path) -> Iterator[str]:
+    require_at_most(log, LARGEST_LOG, "Print less, or name a file that holds the metric with --metric-file.")
+    with log.open(encoding="utf-8", errors="replace") as stream:
+        yield from blocks(stream)

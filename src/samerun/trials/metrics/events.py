@@ -4,8 +4,11 @@ TensorBoard's own reader takes longer to import than a study may spend on a run,
 which logger Lightning picks. The few fields needed are read here by their protocol buffer numbers.
 """
 
+import mmap
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 _VARINT, _DOUBLE, _BYTES, _FLOAT = 0, 1, 2, 5
 _EVENT_STEP, _EVENT_SUMMARY = 2, 5
@@ -14,28 +17,41 @@ _TENSOR_CONTENT, _TENSOR_FLOATS, _TENSOR_DOUBLES = 4, 5, 6
 _TENSOR_TYPE, _FORMATS = 1, {1: "<f", 2: "<d"}
 # A record is its length, a checksum of that, the event and a checksum of that.
 _HEAD, _TAIL = 12, 4
+# In this much of a file's start and end, every scalar is read: for a message that lists them, and for the last losses.
+_EXCERPT = 100_000
 
 
-def read_events(content: bytes) -> Iterator[dict[str, float]]:
-    """One record for each step, as far as the file is whole."""
+def read_event_files(files: Iterable[Path], wanted: str) -> Iterator[dict[str, float]]:
+    """Each writer that is opened on a folder starts a new file in it."""
+    longest_word = max(re.findall("[A-Za-z0-9]+", wanted), key=len, default="")
+    tags = re.compile(f"{longest_word}|epoch|samples|examples".encode(), re.IGNORECASE)
+    for file in files:
+        if file.stat().st_size:
+            with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                yield from read_events(content, tags)
+
+
+def read_events(content: bytes | mmap.mmap, tags: re.Pattern[bytes] = re.compile(b"")) -> Iterator[dict[str, float]]:
+    """One record for each step, as far as the file is whole. In its middle, only events that mention `tags`."""
     record: dict[str, float] = {}
-    for step, tag, value in _scalars(content):
+    for step, tag, value in _scalars(content, tags):
         if record and (record["step"] != step or tag in record):
             yield record
             record = {}
-        record.update({tag: value, "step": step})
+        record.update({tag: value, "step": float(step)})
     if record:
         yield record
 
 
-def _scalars(content: bytes) -> Iterator[tuple[int, str, float]]:
+def _scalars(content: bytes | mmap.mmap, tags: re.Pattern[bytes]) -> Iterator[tuple[int, str, float]]:
     at = 0
     while at + _HEAD <= len(content):
         end = at + _HEAD + int.from_bytes(content[at : at + 8], "little")
         if end + _TAIL > len(content):
             return
+        is_read = not _EXCERPT < at < len(content) - _EXCERPT or tags.search(content, at, min(end, at + _EXCERPT))
         try:
-            event = dict(_fields(content[at + _HEAD : end]))
+            event = dict(_fields(content[at + _HEAD : end])) if is_read else {}
             for _, encoded in _fields(event.get(_EVENT_SUMMARY, b"")):
                 value = dict(_fields(encoded))
                 if (number := _number(value)) is not None:

@@ -1,148 +1,129 @@
 """Metrics in the files that a run wrote: JSON, JSON Lines, CSV and TensorBoard events."""
 
-import json
-import re
-from collections.abc import Iterator
+import collections
+import io
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from samerun.errors import SamerunError
-from samerun.trials.metrics.events import read_events
-from samerun.trials.metrics.printed import read_printed
-from samerun.trials.metrics.series import Series, collect, matching, position_kind, words
-from samerun.trials.tables import Table, number, read_table, read_text
+from samerun.trials.documents import JSON_SUFFIXES, cut_off, documents, frame_rows
+from samerun.trials.metrics.events import read_event_files
+from samerun.trials.metrics.printed import blocks, read_printed
+from samerun.trials.metrics.records import Cell, Unreadable, collect, names_metrics
+from samerun.trials.metrics.series import Series
+from samerun.trials.metrics.sheets import read_sheet
+from samerun.trials.names import position_kind, words
+from samerun.trials.numerals import number
+from samerun.trials.tables import MEGABYTE, read_text, require_at_most
 
-_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+LARGEST_LOG = 2000 * MEGABYTE
+
+_LARGEST_FILE, _LARGEST_DOCUMENT = 250 * MEGABYTE, 50 * MEGABYTE
+_LARGE, _GLANCE = 2 * MEGABYTE, MEGABYTE
+_MOST_LINES = 3_000_000
+_ADVICE = "Log less often, or write the final metrics to a file of their own."
+_TABLES = (".csv", ".tsv")
 # Far above any log's size, and below that of a tokenizer or a file of predictions.
-_MOST_NAMES, _MOST_COLUMNS = 5000, 500
-_NAME_COLUMNS = {("metric",), ("name",), ("tag",), ("key",)}
-_BETWEEN_DOCUMENTS = re.compile(r"[\s,]*")
+_MOST_NAMES = 5000
 
 
 def is_events(file: Path) -> bool:
     return "tfevents" in file.name
 
 
-def may_hold_metrics(file: Path) -> bool:
-    return is_events(file) or file.suffix.lower() in (*_JSON, *_TABLES)
+def may_hold(file: Path, wanted: str) -> bool:
+    """A large file is more likely to hold data or predictions, unless its start or end names the metric."""
+    if is_events(file) or file.suffix.lower() not in (*JSON_SUFFIXES, *_TABLES):
+        return is_events(file)
+    if (size := file.stat().st_size) < _LARGE:
+        return True
+    with file.open("rb") as stream:
+        start = stream.read(_GLANCE)
+        stream.seek(size - _GLANCE)
+        return words(wanted)[-1].encode() in (start + stream.read(_GLANCE)).lower()
 
 
-def read_file(file: Path, source: str, wanted: str) -> list[Series]:
-    """All series in `file`. `wanted` helps to find a table's header. An unknown kind is read as printed text."""
+def read_files(files: Sequence[Path], source: str, wanted: str) -> list[Series]:
+    """The series in one log: one file, or all event files of a folder. An unknown kind is read as printed text."""
+    file, suffix = files[0], files[0].suffix.lower()
     if is_events(file):
-        return collect(read_events(file.read_bytes()), source)
-    if file.suffix.lower() in _JSON:
-        return collect((record for document in json_documents(file) for record in _records(document)), source)
-    if file.suffix.lower() in _TABLES:
-        return _read_csv(file, source, wanted)
-    return [Series(series.name, source, series.points, series.percent) for series in read_printed(read_text(file))]
-
-
-def json_documents(file: Path) -> list[Any]:
-    """The one document of a JSON file, or the many of JSON Lines."""
-    text, documents, at = read_text(file), [], 0
-    decoder = json.JSONDecoder()
-    while (gap := _BETWEEN_DOCUMENTS.match(text, at)) and gap.end() < len(text):
+        for part in files:
+            require_at_most(part, LARGEST_LOG, _ADVICE)
+        return collect(read_event_files(files, wanted), source, wanted)
+    if suffix not in (*JSON_SUFFIXES, *_TABLES):
+        lines, bars = read_printed(text_blocks(file), wanted, source)
+        return lines + [series for series in bars if words(series.name) not in {words(line.name) for line in lines}]
+    text = read_text(file, _LARGEST_DOCUMENT if suffix == ".json" else _LARGEST_FILE, _ADVICE)
+    if max(text.count("\n"), text.count("\r")) > _MOST_LINES:
+        raise SamerunError(f"{file} has more than {_MOST_LINES:,} lines, which is the limit. {_ADVICE}")
+    notes: list[str] = []
+    if suffix in _TABLES:
+        found, cut_line = read_sheet(file, text, source, wanted)
+        notes += [cut_off(cut_line)] if cut_line else []
+    else:
+        lists: collections.Counter[str] = collections.Counter()
+        records = (record for document in documents(file, text, notes) for record in _records(document, "", lists))
         try:
-            document, at = decoder.raw_decode(text, gap.end())
-        except json.JSONDecodeError as error:
-            raise SamerunError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}).") from None
-        except (RecursionError, ValueError):
-            raise SamerunError(f"{file} is nested too deeply, or has too long a number.") from None
-        documents.append(document)
-    return documents
+            found = collect(records, source, wanted)
+        except RecursionError:
+            raise SamerunError(f"{file} is nested too deeply.") from None
+    for series in found:
+        series.note = " ".join(f"{source}: {note}" for note in notes)
+    return found
 
 
-def _records(node: Any, prefix: str = "") -> Iterator[dict[str, float]]:
+def text_blocks(file: Path) -> Iterator[str]:
+    content = read_text(file, _LARGEST_FILE, _ADVICE).encode(errors="replace")
+    return blocks(io.TextIOWrapper(io.BytesIO(content), encoding="utf-8"))
+
+
+def _records(node: Any, prefix: str, lists: collections.Counter[str]) -> Iterator[dict[str, Cell]]:
+    """A list of numbers is a history, unless `lists` shows that there is one in each record."""
+    node = frame_rows(node) or node
     if isinstance(node, list):
         for item in node:
             if isinstance(item, dict):
-                yield from _records(item, prefix)
+                yield from _records(item, prefix, lists)
     elif isinstance(node, dict) and isinstance(node.get("log_history"), list):
         # Trainer's state file. Its other keys are settings.
-        yield from _records(node["log_history"])
+        yield from _records(node["log_history"], "", lists)
     elif isinstance(node, dict) and len(node) <= _MOST_NAMES:
         leaves = dict(_leaves(node, prefix))
         columns = {name: value for name, value in leaves.items() if isinstance(value, list)}
-        for name, column in columns.items():
-            yield from _records(column, "" if len(columns) == 1 else f"{name}.")
-        for index in range(max(map(len, columns.values()), default=0)):
-            yield _numeric({name: column[index] for name, column in columns.items() if index < len(column)})
-        yield _numeric(leaves)
+        record = _cells(leaves)
+        for name, column in list(columns.items()):
+            yield from _records(column, "" if len(columns) == 1 else f"{name}.", lists)
+            lists[name] += len(column) > 1 and isinstance(column[-1], int | float)
+            if lists[name] > 1:
+                record[name] = Unreadable(f"`{name}` has a list of numbers in each record, and not one value.")
+        for row in itertools.zip_longest(*columns.values(), fillvalue=()):
+            yield _cells(dict(zip(columns, row, strict=True)))
+        yield record
 
 
 def _leaves(node: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
         if not isinstance(value, dict):
-            yield key if position_kind(key) else prefix + key, value
+            yield key if not prefix or position_kind(key) else prefix + key, value
         elif len(value) <= _MOST_NAMES:
             yield from _leaves(value, f"{prefix}{key}.")
 
 
-def _numeric(record: dict[str, Any]) -> dict[str, float]:
-    # Several encoders write NaN as null. Leaving it out would pass an earlier value off as the last.
-    texts = {name: "nan" if value is None else value for name, value in record.items()}
-    numbers = {name: number(str(text)) for name, text in texts.items() if isinstance(text, str | int | float)}
-    return {name: value for name, value in numbers.items() if value is not None}
-
-
-def _read_csv(file: Path, source: str, wanted: str) -> list[Series]:
-    def is_header(cells: list[str]) -> bool:
-        named = [cell for cell in cells if cell]
-        exact = any(words(cell) == words(wanted) for cell in named)
-        return (exact or len(named) > 1) and not any(number(cell, mark) is not None for cell in named for mark in ".,")
-
-    table = (
-        read_table(file, lambda cells: is_header(cells) and bool(matching(wanted, cells)))
-        or read_table(file, is_header)
-        or read_table(file, lambda cells: bool(matching(wanted, cells)))
-    )
-    if table is None or len(table.header) > _MOST_COLUMNS:
-        return []
-    require_even_rows(table)
-    records: list[dict[str, float]] = [{} for _ in table.rows]
-    unreadable, percentages = [], set()
-    labels = next((index for index, name in enumerate(table.header) if words(name) in _NAME_COLUMNS), None)
-    for index, heading in enumerate(table.header):
-        try:
-            values = table.numbers(index)
-        except SamerunError as error:
-            unreadable.append(Series(heading, source, problem=str(error)))
-            continue
-        for record, row, value in zip(records, table.rows, values, strict=True):
-            # A long table names the metric in one column, and holds its value in another.
-            name = row.cell(labels) if labels is not None and words(heading) == ("value",) else heading
-            if value is not None:
-                record[name] = value
-            elif row.cell(index) and matching(wanted, [name]):
-                problem = f"{file}, line {row.line}: {row.cell(index)!r} under `{heading}` is not a number."
-                unreadable.append(Series(name, source, problem=problem))
-            if "%" in heading or row.cell(index).endswith("%"):
-                percentages.add(name)
-    positions = [heading for heading in table.header if position_kind(heading)]
-    if any(name in record for record in records for name in positions):
-        # A row of totals or means under the log has no step or epoch.
-        records = [
-            record
-            for record, row in zip(records, table.rows, strict=True)
-            if not is_summary(row.cells) or any(name in record for name in positions)
-        ]
-    found = collect(records, source)
-    for series in found:
-        series.percent = series.name in percentages
-    return [*unreadable[:_MOST_COLUMNS], *found]
-
-
-def is_summary(cells: list[str]) -> bool:
-    """Whether a row is a spreadsheet's total or mean of the rows above it."""
-    labels = {"total", "totals", "sum", "subtotal", "mean", "average", "avg", "median", "std", "stdev", "sd"}
-    return any(words(cell) and set(words(cell)) <= labels | {"grand"} for cell in cells)
-
-
-def require_even_rows(table: Table) -> None:
-    for row in table.rows:
-        if len(row.cells) > len(table.header):
-            hint = " A decimal comma needs quotes, or semicolons between the columns." * (table.delimiter == ",")
-            raise SamerunError(
-                f"{table.file}, line {row.line}: {len(row.cells)} values under {len(table.header)} headings.{hint}"
-            )
+def _cells(record: dict[str, Any]) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {}
+    for name, value in record.items():
+        if isinstance(value, float):
+            cells[name] = value
+        elif value is None:
+            # Several encoders write NaN as null. Leaving it out would pass an earlier value off as the last.
+            cells[name] = math.nan
+        elif isinstance(value, str | int):
+            read = number(str(value))
+            cells[name] = str(value) if read is None else read
+    if "value" in cells and (column := next(filter(names_metrics, cells), None)) and isinstance(cells[column], str):
+        name = str(cells.pop(column))
+        cells[name] = cells.pop("value")
+    return cells

@@ -1,17 +1,14 @@
-"""The values of one metric over a run, and how metrics' names are compared."""
+"""The values of one metric over a run."""
 
-import functools
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_POSITIONS = {
-    "step": "step|steps|global step|iter|iteration|it|update|updates|trainer global step",
-    "epoch": "epoch|epochs",
-    "samples": "samples|samples seen|seen samples|consumed samples|examples|examples seen|samples processed",
-}
-_POSITION_OF = {name: kind for kind, names in _POSITIONS.items() for name in names.split("|")}
+_MOST_POINTS = 1000
+
+# How far a run has come, by "step", "epoch" and "samples".
+Position = Mapping[str, float | None]
 
 
 class Point(NamedTuple):
@@ -23,46 +20,38 @@ class Point(NamedTuple):
 
 @dataclass
 class Series:
-    """`problem` says why the values could not be read. It is an error only if this is the metric asked for."""
+    """`problem` says why a value could not be read. It is an error only if this is the metric asked for.
+
+    `problem_is_past` says that a clear value came later, so that the last one is known. `note` is for the report.
+    """
 
     name: str
     source: str
-    points: list[Point] = field(default_factory=list)
     percent: bool = False
     problem: str | None = None
+    problem_is_past: bool = False
+    note: str = ""
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+    _points: dict[int, Point] = field(default_factory=dict)
 
+    @property
+    def points(self) -> list[Point]:
+        """The curve. Of a long one, evenly spaced points and the last."""
+        return list(self._points.values())
 
-@functools.lru_cache(maxsize=4096)
-def words(name: str) -> tuple[str, ...]:
-    """`val/Top1_acc` and `Val top1 acc (%)` have the same words."""
-    return tuple(re.findall(r"[^\W_]+", name.casefold()))
+    def extend(self, values: Sequence[float], position_of: Callable[[int], Position]) -> None:
+        """`position_of` is asked, in order, only for those indices of `values` that the curve keeps."""
+        if not values:
+            return
+        first = len(self.values)
+        self.values.extend(values)
+        count = len(self.values)
+        stride = 1 << ((count - 1) // _MOST_POINTS).bit_length()
+        self._points = {index: point for index, point in self._points.items() if index % stride == 0}
+        for index in sorted({*range(first + -first % stride, count, stride), count - 1}):
+            self._points[index] = Point(self.values[index], **position_of(index - first))
 
-
-def matching(wanted: str, names: Iterable[str]) -> list[str]:
-    """The names that are `wanted`, or else those that end with it, as `eval_f1` ends with `f1`."""
-    target, distinct = words(wanted), list(dict.fromkeys(names))
-    exact = [name for name in distinct if words(name) == target]
-    return exact or [name for name in distinct if words(name)[-len(target) :] == target]
-
-
-def position_kind(name: str) -> str | None:
-    """Whether a name says how far the run has come, and in what: "step", "epoch" or "samples"."""
-    return _POSITION_OF.get(" ".join(words(name)).removeprefix("train "))
-
-
-def collect(records: Iterable[Mapping[str, float]], source: str) -> list[Series]:
-    """Turn log records into series. A step, epoch or count of samples holds until the next is logged."""
-    found: dict[tuple[str, ...], Series] = {}
-    position: dict[str, float] = {}
-    for record in records:
-        position.update({kind: value for name, value in record.items() if (kind := position_kind(name))})
-        for name, value in record.items():
-            if words(name) not in found:
-                found[words(name)] = Series(name, source)
-            found[words(name)].points.append(Point(value, **position))
-    return list(found.values())
-
-
-def listed(names: Sequence[str], most: int = 20) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(f"`{name}`" for name in names[:most]) + more
+    def rescale(self, indices: Iterable[int], divisor: float) -> None:
+        for index in indices:
+            self.values[index] /= divisor
+        self._points = {index: point._replace(value=self.values[index]) for index, point in self._points.items()}
