@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from programs import PARTS, lines, program
+from programs import AVERAGE_BY_HAND, BROADCAST_BY_HAND, PARTS, lines, program
 from verdicts import alarms, assert_names, assert_same, part
 
 AUGMENTED = """
@@ -151,6 +151,21 @@ DIFFERENT = {
         program(dataset="X = torch.randn(6, 95 + world).T\ndataset = TensorDataset(X, X[:, :3].softmax(1))", seed=SEED),
         "input-mismatch", "DataLoader", "97 samples here, and 96",
     ),
+    "one row fewer": (
+        program(dataset="dataset = TensorDataset(X[: 241 - world], Y[: 241 - world])"),
+        "missing-samples", "DataLoader", "239 samples here, and 240",
+    ),
+    "a stream that ends a little early": (
+        stream("range(rank, 244 - 4 * world, world)"), "missing-samples", "DataLoader", "236 samples here, and 240",
+    ),
+    "no bias, with gradients averaged by hand": (
+        program(
+            net="net = nn.Linear(6, 3, bias=world == 1)",
+            wrap=BROADCAST_BY_HAND,
+            backward=lines(PARTS["backward"], AVERAGE_BY_HAND),
+        ),
+        "model-mismatch", "nn.Linear", "not there here",
+    ),
     "no backward pass": (
         program(
             loop="for x, y in zip(X[rank::world].split(batch), Y[rank::world].split(batch)):",
@@ -269,6 +284,9 @@ SAME = {
         dataset="dataset = TensorDataset(X[:49], Y[:49])", net=DROPOUT.format(0.2),
         loader=PARTS["loader"].replace("sampler=sampler", "sampler=sampler, drop_last=world == 1"),
         step=lines("nn.utils.clip_grad_norm_(net.parameters(), 0.1)", PARTS["step"]),
+    ),
+    "a data set that is cut to divide evenly": program(
+        dataset="dataset = Subset(TensorDataset(X, Y), range(239 - 239 % world))"
     ),
     "no seed at all": program(seed="pass", net=DROPOUT.format(0.2)),
     "another seed": program(seed="torch.manual_seed(7 * world + rank)", net=DROPOUT.format(0.2)),

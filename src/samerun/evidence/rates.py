@@ -93,15 +93,14 @@ def _matching_places(pair: Pair, by_tick: bool) -> list[tuple[int, int]]:
 def _gaps(pair: Pair, rates: Series, factor: float, places: list[tuple[int, int]], drift: Drift) -> Iterator[RateGap]:
     curve = _Curve(pair.reference, [rate * factor for rate in rates.reference])
     residue = _RESIDUE * max(curve.rates)
-    matched: set[float] = set()
-    for theirs, own in places:
-        step, rate = pair.candidate.steps[own], rates.candidate[own]
+    found = [(theirs, pair.candidate.steps[own], rates.candidate[own]) for theirs, own in places]
+    matched = {rate for theirs, _, rate in found if abs(rate - curve.rates[theirs]) <= ROUNDING * abs(rate) + residue}
+    # A finer schedule that ever moves exactly as the reference's counts its ticks alike, and has only rounding left.
+    is_tight = drift.within_a_step is not None and len(matched) >= _TELLING_RATES
+    for theirs, step, rate in found:
         slack = ROUNDING * abs(rate) + residue
         if abs(rate - curve.rates[theirs]) <= slack:
-            matched.add(rate)
             continue
-        # A finer schedule that has moved exactly as the reference's counts its ticks alike, and has only rounding left.
-        is_tight = drift.within_a_step is not None and len(matched) >= _TELLING_RATES
         if drift != NO_DRIFT and not (is_tight and curve.is_far(theirs, rate, drift.within_a_step or 0, slack)):
             low, high = curve.bounds(*drift.span(step.count))
             if low - slack <= rate <= high + slack:

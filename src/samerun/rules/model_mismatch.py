@@ -89,7 +89,8 @@ def _may_be_split_by_hand(runs: Runs, unequal: Weights, shapes: dict[Key, list[i
 
 
 def _are_slices(unequal: Weights, shapes: dict[Key, list[int]]) -> bool:
-    return all(key in shapes and 0 < math.prod(w.shape) < math.prod(shapes[key]) for key, w in unequal.items())
+    sizes = [(math.prod(weight.shape), math.prod(shapes.get(key, [0]))) for key, weight in unequal.items()]
+    return bool(sizes) and all(0 < own < theirs for own, theirs in sizes)
 
 
 def name(runs: Runs, gap: Gap) -> Finding:

@@ -5,7 +5,6 @@ import collections
 import math
 from collections.abc import Callable, Iterable
 
-from samerun.evidence.epochs import training_loaders
 from samerun.record.replayed import Gap
 from samerun.replay.exchange import Census, Report, Sample, Summary
 from samerun.replay.parts import Outcome, counted, sampling
@@ -196,8 +195,7 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
         strangers = [(rank, sample) for rank, one in own for sample in one.samples[:most] if sample not in known]
         count = sum(len(one.samples[:most]) for _, one in own)
         if not count or (strangers and not (is_whole and any(drew_alike(trial, rank) for rank, _ in strangers))):
-            doubt = "the sides train on other samples, which could not be found in the other's data set"
-            return _other_size(trial, loader, [one for _, one in own]) or Outcome(doubt=doubt)
+            return Outcome(doubt="the sides train on other samples, which could not be found in the other's data set")
         if strangers:
             rank, sample = strangers[0]
             own_part, their_part = (next((part for part in one if part[1:]), one[0]) for one in (sample, listed[0]))
@@ -218,19 +216,6 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
     if not compared:
         return Outcome(doubt="the sides train on other samples, and their data sets could not be read through")
     return Outcome(f"{counted(compared, 'sample')} of the candidate's data set found in the reference's")
-
-
-def _other_size(trial: Trial, loader: int, own: list[Census]) -> Outcome | None:
-    """Chance may explain other samples, but not more or fewer of them in a data set that every rank has whole."""
-    theirs, mine = (
-        {epoch.first.source.own_length for epoch in training_loaders(run)[loader] if epoch.first.source}
-        for run in (trial.plan.reference, trial.plan.candidate)
-    )
-    is_whole = len(own) == len(trial.candidate) and all(one.complete and one.samples == own[0].samples for one in own)
-    if not is_whole or len(theirs) != 1 or len(mine) != 1 or theirs == mine or None in theirs | mine:
-        return None
-    sizes = f"{mine.pop():,} samples", f"{theirs.pop():,}"
-    return Outcome("both data sets", [Gap("sample", "the data set holds", *sizes, at=trial.loader_built_at(loader))])
 
 
 def _keep_common_selections(reports: list[Report]) -> None:
@@ -264,6 +249,8 @@ def compare(trial: Trial, census: Callable[[], tuple[list[Report], list[Report]]
             samples = {sample for turn in trial.turns for step in turn.theirs for sample in step.ids}
             outcome = Outcome(f"{counted(len(samples), 'sample')} through both pipelines" * (not loader))
         outcomes += [outcome, sampling.compare(trial, loader)]
+        if not any(found.gaps for found in outcomes[-2:]):
+            outcomes.append(sampling.sizes(trial, loader))
     outcomes.append(sampling.batch_sizes(trial))
     extent = "; ".join(filter(None, (outcome.extent for outcome in outcomes)))
     doubt = next((outcome.doubt for outcome in outcomes if outcome.doubt), "")

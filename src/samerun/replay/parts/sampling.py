@@ -3,6 +3,7 @@
 import collections
 import math
 
+from samerun.evidence.epochs import Epoch, training_loaders
 from samerun.record.replayed import Gap
 from samerun.replay.exchange import Sampled
 from samerun.replay.parts import Outcome, counted
@@ -97,6 +98,35 @@ def _distance(*sides: list[_Pass]) -> float:
     total = sum(((a - ratio * b) ** 2 - a - ratio**2 * b) / (ratio * (a + b)) for a, b in pairs)
     variance = sum(2 - 2 / (a + b) for a, b in pairs)
     return total / math.sqrt(variance + 4)
+
+
+def sizes(trial: Trial, loader: int) -> Outcome:
+    """A sampler pads or drops a few samples. The data itself is only excused where it was cut to divide evenly."""
+    runs = trial.plan.reference, trial.plan.candidate
+    epochs = [training_loaders(run)[loader][0] for run in runs]
+    theirs, own = map(_size, epochs)
+    if theirs is None or own is None or theirs == own:
+        return Outcome()
+    units = {run.first.steps[0].batch * run.width for run in runs}
+    units |= {unit for epoch in epochs for unit in (len(epoch.shares), epoch.global_batch)}
+    cut = [size for size, epoch in zip((theirs, own), epochs, strict=True) if len(epoch.shares) > 1]
+    if any(abs(own - theirs) < unit and not size % unit for unit in units for size in cut):
+        return Outcome()
+    gap = Gap("missing" if own < theirs else "sample", "the data set holds", counted(own, "sample"), f"{theirs:,}")
+    gap.at = trial.loader_built_at(loader)
+    return Outcome(gaps=[gap])
+
+
+def _size(epoch: Epoch) -> int | None:
+    """None where each rank holds a shard, whose ends may be lost, and for a stream whose batches may have been."""
+    source = epoch.first.source
+    if source is not None and source.iterable:
+        is_uncut = epoch.complete and any(share.size % share.batches[0].size for share in epoch.shares)
+        return epoch.size if is_uncut or (epoch.complete and len(epoch.shares) == 1 and not source.workers) else None
+    lengths = {share.source and share.source.own_length for share in epoch.shares}
+    length = lengths.pop() if len(lengths) == 1 else None
+    planned = sum(share.planned or math.inf for share in epoch.shares)
+    return length if length and (len(epoch.shares) == 1 or planned < 1.5 * length) else None
 
 
 def batch_sizes(trial: Trial) -> Outcome:
