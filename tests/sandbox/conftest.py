@@ -1,6 +1,10 @@
+import functools
+import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -8,6 +12,7 @@ import pytest
 
 from samerun import sandbox
 from samerun.inject.job import environment
+from samerun.sandbox.layout import Layout
 
 FILES = {
     "checkpoints/last.pt": "the user's checkpoint",
@@ -15,23 +20,37 @@ FILES = {
     "train.log": "line 1\n",
     "config.yaml": "batch: {32/n}\n",
 }
+IS_ROOT = os.geteuid() == 0
+USER, GROUP, SHARED_GROUP = 41001, 41002, 41003
+AS_USER = {"user": [USER, GROUP, SHARED_GROUP]} if IS_ROOT else {}
+# Each with the level that the sandbox must find by itself there.
+MACHINES = {
+    "root": ("namespace", {}),
+    "namespace": ("namespace", AS_USER),
+    "landlock": ("landlock", {**AS_USER, "without": ["unshare"]}),
+    "old-landlock": ("landlock", {**AS_USER, "without": ["unshare"], "old_landlock": True}),
+    "python": ("python", {**AS_USER, "without": ["unshare", "landlock"]}),
+}
 
 
 def snapshot(folder):
-    """All that a change would alter. Python's bytecode caches are written directly."""
-    paths = [path for path in sorted(folder.rglob("*")) if "__pycache__" not in path.parts]
+    """All that a change would alter."""
     return {
         str(path.relative_to(folder)): (path.lstat().st_mode, path.is_file() and (path.read_bytes(), path.stat()[8]))
-        for path in paths
+        for path in sorted(folder.rglob("*"))
     }
 
 
 class Project:
     """A user's folder, which no run may change."""
 
-    def __init__(self, root):
+    def __init__(self, root, machine):
         self.root, self.folder, self.home = root, root / "project", root / "home"
+        self.level, traits = MACHINES[machine]
+        self.traits = dict(traits)
         self.overlays = set()
+        # These get a group of the user's that is not their first, as on a cluster's shared disk.
+        self.shared = []
         self.home.mkdir()
         for name, text in FILES.items():
             self.write(name, text)
@@ -49,23 +68,88 @@ class Project:
         self.overlays.add(self.root / overlay)
         return {"samerun.sandbox": {"overlay": str(self.root / overlay), **options}}
 
-    def run(self, source, *args, env=(), **options):
+    def start(self, argv, env):
+        """On this project's machine, as its user."""
+        if "user" in self.traits:
+            for path in (self.root, *self.root.rglob("*")):
+                os.lchown(path, USER, SHARED_GROUP if path in self.shared else GROUP)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "XDG_", "TORCH"))}
+        variables = {"ENVIRONMENT": json.dumps(env({**inherited, "HOME": str(self.home)}))}
+        machine = [sys.executable, "-S", Path(__file__).parent / "scripts/machine.py", json.dumps(self.traits)]
+        before = self.snapshot()
+        result = subprocess.run([*machine, *argv], cwd=self.folder, env=variables, capture_output=True, text=True)
+        assert self.snapshot() == before
+        return result
+
+    def script(self, source):
         script = self.root / "script.py"
         script.write_text(source.read_text() if isinstance(source, Path) else textwrap.dedent(source))
-        base = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "XDG_", "TORCH_"))}
-        variables = environment(self.job(**options), {**base, "HOME": str(self.home), **dict(env)})
-        before = self.snapshot()
-        result = subprocess.run(
-            [sys.executable, script, *args], cwd=self.folder, env=variables, capture_output=True, text=True
+        return script
+
+    def run(self, source, *args, env=(), overlay="overlay", **options):
+        job = self.job(overlay, **options)
+        result = self.start(
+            [sys.executable, self.script(source), *args], lambda base: environment(job, base | dict(env))
         )
         assert result.returncode == 0, result.stdout + result.stderr
-        assert self.snapshot() == before
+        assert Layout(self.root / overlay).read_plan().level == self.level
         return result.stdout.strip()
+
+    def launch(self, command, processes=None, env=()):
+        """Through samerun's launcher. Returns each process's exit code and output."""
+        job = json.dumps(self.job(passthrough=[str(self.root / "logs")]))
+        driver = Path(__file__).parent / "scripts/driver.py"
+        argv = [
+            sys.executable,
+            driver,
+            json.dumps(list(map(str, command))),
+            json.dumps(processes),
+            job,
+            self.root / "logs",
+        ]
+        result = self.start(argv, lambda base: base | dict(env))
+        assert result.returncode == 0, result.stderr
+        return [tuple(ending) for ending in json.loads(result.stdout)]
+
+
+@functools.cache
+def lack(machine):
+    """Why this computer cannot play that machine. It asks the kernel, not the sandbox."""
+    if sys.platform != "linux":
+        return "needs Linux"
+    if machine == "root" and not IS_ROOT:
+        return "needs root"
+    level, traits = MACHINES[machine]
+    if level == "namespace" or "user" in traits:
+        command = ["unshare", "-m" if machine != "namespace" else "-Urm", "true"]
+        if not shutil.which("unshare") or subprocess.run(command, capture_output=True).returncode:
+            return "needs namespaces"
+    has_landlock = "import ctypes; exit(ctypes.CDLL(None).syscall(444, 0, 0, 1) < 1)"
+    if (
+        level == "landlock"
+        and subprocess.run([sys.executable, "-S", "-c", f"from sys import exit; {has_landlock}"]).returncode
+    ):
+        return "needs Landlock"
+    return None
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on(*machines): the kinds of machine that a test of the sandbox runs on")
+
+
+def pytest_generate_tests(metafunc):
+    if "machine" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("on")
+        metafunc.parametrize("machine", marker.args if marker else ("namespace", "landlock", "python"))
 
 
 @pytest.fixture
-def project(tmp_path):
-    project = Project(tmp_path)
-    yield project
-    for overlay in project.overlays:
-        sandbox.discard(overlay)
+def project(machine):
+    if reason := lack(machine):
+        pytest.skip(reason)
+    # Another user cannot enter pytest's own folders.
+    with tempfile.TemporaryDirectory(prefix="samerun-test-") as root:
+        project = Project(Path(root).resolve(), machine)
+        yield project
+        for overlay in project.overlays:
+            sandbox.discard(overlay)

@@ -1,9 +1,12 @@
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from samerun import sandbox
 
@@ -11,8 +14,11 @@ OPERATIONS = Path(__file__).parent / "scripts/random_operations.py"
 SEEDS = "60"
 
 
+@pytest.mark.on("root", "namespace", "landlock", "old-landlock", "python")
 def test_random_operations_act_as_on_a_real_copy(project):
+    chance = random.Random(0)
     subprocess.run([sys.executable, OPERATIONS, "fill", SEEDS], cwd=project.folder, check=True, capture_output=True)
+    project.shared = [path for path in sorted(project.folder.rglob("*")) if chance.random() < 0.2]
     twin = shutil.copytree(project.folder, project.root / "twin", symlinks=True)
     plain = subprocess.check_output([sys.executable, OPERATIONS, "play", SEEDS], cwd=twin, text=True)
     seen = project.run(OPERATIONS, "play", SEEDS)
@@ -110,10 +116,10 @@ def test_temporary_folders_are_real_and_end_with_the_run(project):
         open(os.path.join(tempfile.gettempdir(), "train.log"), "w").close()
         open(os.devnull, "w").write("dropped")
         assert "Pid" in open("/proc/self/status").read()
-        print(folder, file=open("/dev/stdout", "w"))
+        print(folder)
         """,
         overlay=overlay,
-        env={"TMPDIR": str(project.folder)},
+        env={"TMPDIR": str(project.folder), "SAMERUN_TRUST": "sh"},
     )
     assert Path(made, "made").exists()
     sandbox.discard(project.root / overlay)
@@ -121,31 +127,27 @@ def test_temporary_folders_are_real_and_end_with_the_run(project):
     assert not (project.root / overlay).exists()
 
 
-def test_caches_and_passthrough_folders_are_written_directly(project):
-    record, late = project.root / "record", project.root / "late"
-    kept = [project.home / ".cache/huggingface/hub/blob", project.home / ".cache/torch/hub/w", record / "0", late / "w"]
-    dropped = [project.home / ".cache/my-trainer/model.pt", project.home / "model.pt", project.folder / "model.pt"]
-    project.write("helper.py", "")
+def test_only_passthrough_folders_and_the_own_caches_of_compilers_are_written_directly(project):
+    record, triton, mixed = project.root / "record", project.home / ".triton", project.root / "all-my-things"
+    for folder in (record, triton, mixed):
+        folder.mkdir()
     project.run(
         f"""
-        import os, pathlib, sys
-        os.environ["HF_HUB_CACHE"] = {str(late)!r}
-        os.environ["HF_HOME"] = "."
-        os.environ["TRITON_CACHE_DIR"] = "~"
-        for path in map(pathlib.Path, {list(map(str, kept + dropped))}):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.with_suffix(".part").write_text("data")
-            path.with_suffix(".part").rename(path)
-            assert path.read_text() == "data"
-        sys.dont_write_bytecode = False
-        sys.path.append(".")
-        import helper
+        import os, pathlib, subprocess
+        for folder in ({str(record)!r}, {str(triton)!r}, {str(mixed)!r}, os.environ["HOME"]):
+            pathlib.Path(folder, "part").write_text("data")
+            pathlib.Path(folder, "part").rename(f"{{folder}}/made")
+            assert pathlib.Path(folder, "made").read_text() == "data"
+        os.makedirs(build := os.environ["TORCH_EXTENSIONS_DIR"] + "/mine")
+        subprocess.run(["sh", "-c", "echo > $TORCH_EXTENSIONS_DIR/mine/built"], check=True)
+        assert os.listdir(build) == ["built"]
         """,
         passthrough=[str(record)],
+        env={"TORCH_EXTENSIONS_DIR": str(mixed), "SAMERUN_TRUST": "sh"},
     )
-    assert [path.read_text() for path in kept] == ["data"] * 4
-    assert not any(path.exists() for path in dropped)
-    assert list(project.folder.glob("__pycache__/helper.*.pyc"))
+    assert [path.name for folder in (record, triton) for path in folder.iterdir()] == ["made", "made"]
+    assert not list(mixed.iterdir())
+    assert not (project.home / "made").exists()
 
 
 def test_a_template_is_read_in_place_of_its_file(project):
@@ -159,6 +161,7 @@ def test_a_template_is_read_in_place_of_its_file(project):
     assert copy.read_text() == "batch: 8"
 
 
+@pytest.mark.on("landlock", "python")
 def test_a_write_that_is_not_redirected_is_refused(project):
     output = project.run(
         """
@@ -180,6 +183,7 @@ def test_a_write_that_is_not_redirected_is_refused(project):
     assert output.splitlines() == ["samerun could not redirect this write, and refused it"] * 3
 
 
+@pytest.mark.on("landlock")
 def test_hydra_works_in_its_output_folder(project):
     project.write("conf/config.yaml", "batch: 4")
     output = project.run(

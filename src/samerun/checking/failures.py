@@ -12,6 +12,11 @@ from samerun.standin import explain_missing_device
 
 _STACK_LINE = re.compile(r'File "(.+)", line (\d+) in (\S+)')
 _LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|python3\.\d+|samerun[/\\](?!demo))|^<")
+_REFUSAL = re.compile(r"Permission denied|Read-only file system|too large for defined data type|readonly database")
+_REFUSED_WRITE = (
+    "If this works without samerun, it is a write that samerun could not redirect, and refused so as to protect your "
+    "files. Let the script write that file in a folder from `tempfile.mkdtemp()`, or leave that step out for the check."
+)
 
 
 def failure(observed: Observed) -> SamerunError:
@@ -70,7 +75,8 @@ def _crash(side: str, observed: Observed) -> str:
     rank = stream.rank if stream else index
     who = f"rank {rank}" if len(codes) > 1 or observed.run.world > 1 else "it"
     what = f"{who} {_cause(stream, codes[index or 0] if by_rank or stream is None else None)}"
-    return "\n\n".join(filter(None, [f"{side} failed: {what}.", detail.rstrip(), explain_missing_device(detail)]))
+    hints = [explain_missing_device(detail), _REFUSED_WRITE if _REFUSAL.search(detail) else None]
+    return "\n\n".join(filter(None, [f"{side} failed: {what}.", detail.rstrip(), *hints]))
 
 
 def _traceback(observed: Observed, stream: Stream | None) -> str:

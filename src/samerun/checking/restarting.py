@@ -1,9 +1,9 @@
 """`check --resume-at`: runs the candidate past its own checkpoint, and again from the files as they were there."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from samerun import sandbox
 from samerun.checking.failures import failure
 from samerun.checking.observing import Observed, read_side
 from samerun.errors import SamerunError
@@ -38,13 +38,8 @@ def restart(workspace: Workspace, side: Observed) -> Restart | None:
 
 
 def _copy(overlay: Path, copy: Path) -> None:
-    def scratch(folder: str, names: list[str]) -> list[str]:
-        """What is made by `tempfile` would not be found by a real restart, and pipes and sockets hold nothing."""
-        special = [name for name in names if Path(folder, name).is_fifo() or Path(folder, name).is_socket()]
-        return special + ["tmp", "staging"] * (Path(folder) == overlay)
-
     try:
-        shutil.copytree(overlay, copy, symlinks=True, ignore=scratch)
+        sandbox.copy(overlay, copy)
     except OSError as error:
         raise SamerunError(f"Cannot keep a copy of the checkpoint: {error}. Give --scratch a larger disk.") from error
 

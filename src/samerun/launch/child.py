@@ -13,7 +13,7 @@ from samerun.inject import intercept, job
 from samerun.launch import interpreter
 from samerun.launch.command import python_target
 from samerun.launch.leading_imports import FRAMEWORKS, library_of
-from samerun.launch.preload import Preloaded, shadows_loaded_module
+from samerun.launch.preload import Preloaded, is_single_threaded, shadows_loaded_module
 from samerun.launch.request import Request
 
 
@@ -21,10 +21,10 @@ def run(request: Request, preloaded: Preloaded) -> NoReturn:
     _enter(request)
     target = python_target(request.argv)
     if target is None or not request.preload or not preloaded.suits(request.preload, request.env):
-        _execute_cold(request)
+        _start_cold(request)
     folder = str(Path.cwd() if target.is_module else Path(target.name).resolve().parent)
     if shadows_loaded_module(folder):
-        _execute_cold(request)
+        _start_cold(request)
     env = {**request.env, **preloaded.variables_set_by_imports()}
     os.environ.clear()
     os.environ.update(env)
@@ -45,6 +45,13 @@ def _enter(request: Request) -> None:
     os.dup2(log, 2)
     os.close(log)
     os.chdir(request.cwd)
+
+
+def _start_cold(request: Request) -> NoReturn:
+    # The kernel confines only a lone thread. A parent with more has preloaded for a Python, which confines itself.
+    if is_single_threaded() or not request.preload:
+        job.prepare(request.argv, request.env)
+    _execute_cold(request)
 
 
 def _start_again_cold(request: Request) -> NoReturn:

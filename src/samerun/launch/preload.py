@@ -49,7 +49,7 @@ class Preloaded:
             self._failed.isdisjoint(targets)
             and not self.depends_on_change(self.started_with, env)
             and not any(name in sys.modules for name in _UNFORKABLE)
-            and len(threading.enumerate()) == 1
+            and is_single_threaded()
             and not (cuda and cuda._is_in_bad_fork())
         )
 
@@ -59,6 +59,11 @@ class Preloaded:
 
     def variables_set_by_imports(self) -> dict[str, str]:
         return dict(os.environ.items() - self.started_with.items())
+
+
+def is_single_threaded() -> bool:
+    """Native threads count too, where the system lists them."""
+    return max(len(threading.enumerate()), len(list(Path("/proc/self/task").glob("*")))) == 1
 
 
 def shadows_loaded_module(folder: str) -> bool:

@@ -1,15 +1,26 @@
-"""Keep a checked script from changing the user's files, trackers and hub repositories."""
+"""Keep a checked script from changing the user's files, trackers and hub repositories.
 
-import shutil
-from collections.abc import Mapping
-from pathlib import Path
+The kernel confines the script's processes (`confinement`), with overlays of its own where it can. The Python overlay
+(`files`, `native`) takes the writes that the kernel would refuse. With no kernel behind it, `programs` and `libraries`
+refuse what it cannot redirect.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from samerun.inject import intercept
-from samerun.sandbox import files, guard, hub, native, references, temporary, trackers, zones
+from samerun.sandbox import children, files, guard, hub, native, references, temporary, trackers, trust
+from samerun.sandbox.confinement import Unconfined, confine
+from samerun.sandbox.layout import Layout
 from samerun.sandbox.overlay import Overlay
+from samerun.sandbox.remains import copy, discard, settle
+from samerun.sandbox.zones import zones_of
 
-__all__ = ["discard", "install"]
+__all__ = ["copy", "discard", "install", "prepare", "settle"]
+
+_CANNOT_RUN = 126
 
 
 def install(options: Mapping[str, Any]) -> None:
@@ -19,22 +30,42 @@ def install(options: Mapping[str, Any]) -> None:
     passthrough: folders that are written directly.
     templates: for a file's absolute path, the path of a copy that the script reads in its place.
     """
-    folder = Path(options["overlay"]).resolve()
-    overlay = Overlay(folder, zones.initial([folder, *options.get("passthrough", ())]))
-    for path, copy in options.get("templates", {}).items():
-        overlay.substitute(path, copy)
+    with _or_exit():
+        plan = confine(options, os.environ)
+    layout = Layout(options["overlay"])
+    overlay = Overlay(layout, zones_of(plan))
+    for path, replacement in options.get("templates", {}).items():
+        overlay.substitute(path, replacement)
+    temporary.install(layout, plan)
     with intercept.together():
         files.install(overlay)
         references.install(overlay)
-        zones.follow_caches(overlay.zones)
-        temporary.install(folder)
         native.install(overlay)
-        trackers.install(folder)
+        children.install(options, layout, plan)
+        trackers.install(layout.folder)
         hub.install()
+        if not plan.is_enforced:
+            from samerun.sandbox import libraries, programs
+
+            libraries.install(overlay, trust.trusted(os.environ))
+            programs.install(trust.trusted(os.environ))
     guard.install(overlay)
 
 
-def discard(overlay: Path) -> None:
-    """Remove all that a run left, once its processes have ended."""
-    temporary.remove_link(overlay.resolve())
-    shutil.rmtree(overlay, ignore_errors=True)
+def prepare(options: Mapping[str, Any], argv: Sequence[str], env: dict[str, str]) -> None:
+    """Confine a process that is about to become `argv`, and complete its environment."""
+    with _or_exit():
+        if not confine(options, env).is_enforced:
+            from samerun.sandbox import programs
+
+            programs.require_harmless(argv, trust.trusted(env))
+    env.update(trackers.VARIABLES)
+
+
+@contextlib.contextmanager
+def _or_exit() -> Iterator[None]:
+    try:
+        yield
+    except (Unconfined, OSError) as error:
+        os.write(2, os.fsencode(f"samerun cannot protect your files, so it did not start this process: {error}\n"))
+        os._exit(_CANNOT_RUN)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samerun.inject.intercept import Call, Handler, Layer, intercept
-from samerun.sandbox import real
+from samerun.sandbox import downloads, real
 from samerun.sandbox.listing import Listing
 from samerun.sandbox.overlay import Overlay
 from samerun.sandbox.view import Place
@@ -84,14 +84,18 @@ def _redirect(
 
 
 def _read(overlay: Overlay, call: Call, path: Any, *args: Any, follow: bool, **kwargs: Any) -> Any:
-    if overlay.is_library(path):
+    if overlay.is_unchanged(path):
         return call(path, *args, **kwargs)
     return _redirect(overlay, overlay.source, follow, call, path, args, kwargs)
 
 
-def _access(overlay: Overlay, call: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
+def _access(overlay: Overlay, call: Call, path: Any, mode: int, **kwargs: Any) -> Any:
     try:
-        return _read(overlay, call, path, *args, follow=True, **kwargs)
+        return _read(overlay, call, path, mode, follow=True, **kwargs) or (
+            bool(mode & os.W_OK)
+            and _read(overlay, call, path, mode & ~os.W_OK, follow=True, **kwargs)
+            and real.may_write(overlay.source(overlay.locate(path, kwargs.get("dir_fd"))))
+        )
     except OSError:
         return False
 
@@ -109,8 +113,8 @@ def _create(overlay: Overlay, call: Call, path: Any, *args: Any, **kwargs: Any) 
 
 
 def _open(overlay: Overlay, call: Call, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
-    if not flags & WRITING and overlay.is_library(path):
-        return call(path, flags, mode)
+    if not flags & WRITING and overlay.is_unchanged(path):
+        return call(path, flags, mode, dir_fd=dir_fd)
     exclusive = flags & os.O_CREAT and flags & os.O_EXCL
     with _Naming(path):
         place = overlay.locate(path, dir_fd, follow=not (exclusive or flags & os.O_NOFOLLOW))
@@ -122,6 +126,8 @@ def _open(overlay: Overlay, call: Call, path: Any, flags: int, mode: int = 0o777
             chosen = overlay.to_change(place)
         else:
             chosen = overlay.to_write(place, keep_contents=not flags & os.O_TRUNC)
+        if flags & os.O_CREAT and not place.mode:
+            downloads.note(overlay, place.path, finished=False)
         return call(chosen, flags, mode)
 
 
@@ -145,22 +151,34 @@ def _rename(
     overlay: Overlay, call: Call, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
 ) -> None:
     with _Naming(src, dst):
-        overlay.rename(overlay.locate(src, src_dir_fd, follow=False), overlay.locate(dst, dst_dir_fd, follow=False))
+        source, target = overlay.locate(src, src_dir_fd, follow=False), overlay.locate(dst, dst_dir_fd, follow=False)
+        overlay.rename(source, target)
+        downloads.note(overlay, target.path)
 
 
 def _link(overlay: Overlay, call: Call, src: Any, dst: Any, **kwargs: Any) -> None:
     with _Naming(src, dst):
         source = overlay.locate(src, kwargs.pop("src_dir_fd", None), kwargs.get("follow_symlinks", True))
-        target = overlay.to_create(overlay.locate(dst, kwargs.pop("dst_dir_fd", None), follow=False))
+        place = overlay.locate(dst, kwargs.pop("dst_dir_fd", None), follow=False)
         # A link to the user's own file would be a way to write it.
-        call(_existing(overlay, source), target, **kwargs)
+        target, linked = overlay.to_create(place), _existing(overlay, source)
+        try:
+            call(linked, target, **kwargs)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # The sandbox has put them on two mounts.
+            real.copy_file(linked, target)
+        downloads.note(overlay, place.path)
 
 
 def _symlink(
     overlay: Overlay, call: Call, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
 ) -> None:
     with _Naming(src, dst):
-        call(src, overlay.to_create(overlay.locate(dst, dir_fd, follow=False)))
+        place = overlay.locate(dst, dir_fd, follow=False)
+        call(src, overlay.to_create(place))
+        downloads.note(overlay, place.path)
 
 
 def _getcwd(overlay: Overlay, call: Call) -> Any:
@@ -170,7 +188,7 @@ def _getcwd(overlay: Overlay, call: Call) -> Any:
 
 
 def _listdir(overlay: Overlay, call: Call, path: Any = None) -> Any:
-    if overlay.is_library(path):
+    if overlay.is_unchanged(path):
         return call(path)
     with _Naming(path):
         return _names(overlay, _folder(overlay, path), path)
@@ -178,8 +196,8 @@ def _listdir(overlay: Overlay, call: Call, path: Any = None) -> Any:
 
 def _scandir(overlay: Overlay, call: Call, path: Any = None) -> Any:
     given = "." if path is None else path
-    if overlay.is_library(path):
-        return call(path)
+    if overlay.is_unchanged(path):
+        return call(given)
     with _Naming(path):
         place = _folder(overlay, path)
         if place.lower_mode and not place.upper_mode and real.same(given, place.path):

@@ -57,6 +57,7 @@ _TARGETS = {
         "_C._autograd._ProfilerResult.save": Argument(1, "", Use.REPLACE),
         "distributed.FileStore.__init__": Argument(1, "file_name", Use.UPDATE),
     },
+    "ctypes": {"CDLL.__init__": Argument(1, "name", Use.READ)},
     "safetensors": {
         "serialize_file": Argument(1, "filename", Use.REPLACE),
         "safe_open": Argument(0, "filename", Use.READ),
@@ -99,6 +100,8 @@ def install(overlay: Overlay) -> None:
     for module in _TARGETS:
         when_imported(module, functools.partial(_patch, overlay, module))
     intercept("sqlite3.dbapi2:connect", Layer.SANDBOX, functools.partial(_connect, overlay))
+    intercept("importlib.machinery:ExtensionFileLoader.create_module", Layer.SANDBOX, functools.partial(_load, overlay))
+    when_imported("lmdb", functools.partial(_patch_lmdb, overlay))
     intercept("subprocess:Popen.__init__", Layer.SANDBOX, functools.partial(_redirect, overlay, _WORKING_FOLDER))
 
 
@@ -108,6 +111,24 @@ def _patch(overlay: Overlay, name: str, module: ModuleType) -> None:
             intercept(f"{name}:{path}", Layer.SANDBOX, functools.partial(_redirect, overlay, argument))
     if name == "pyarrow":
         redirect_class(module, "OSFile", functools.partial(_redirect, overlay, Argument(0, "path", _by_mode, "mode")))
+
+
+def _load(overlay: Overlay, call: Call, loader: Any, spec: Any) -> Any:
+    """A module that the run has compiled."""
+    if not overlay.is_unchanged(spec.origin):
+        spec.origin = real_path(overlay, spec.origin, Use.READ)
+    return call(loader, spec)
+
+
+def _patch_lmdb(overlay: Overlay, lmdb: ModuleType) -> None:
+    def open_without_lock(call: Call, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Even a reader writes to the lock file. No writer can be at work there, so it needs none."""
+        if kwargs.get("readonly") and os.access(path, os.F_OK) and not overlay.locate(path).unprotected:
+            kwargs["lock"] = False
+        return call(path, *args, **kwargs)
+
+    redirect_class(lmdb, "Environment", open_without_lock)
+    vars(lmdb)["open"] = lmdb.Environment
 
 
 def _redirect(overlay: Overlay, argument: Argument, call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,21 +7,20 @@ from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
 from samerun.sandbox import real
-from samerun.sandbox.view import Place, View
-from samerun.sandbox.zones import Zones
+from samerun.sandbox.view import STAGED, Place, View
+from samerun.sandbox.zones import Zone
+
+# The kernel's answers for the root of an overlay or of a folder that is written directly, and for a socket in one.
+_HELD = (errno.EBUSY, errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 class Overlay(View):
-    def __init__(self, folder: Path, zones: Zones) -> None:
-        super().__init__(folder, zones)
-        self._staging = f"{folder}/staging"
-        real.make_folders(self._staging)
-
     def substitute(self, path: str, copy: str) -> None:
         """Show `copy` at `path`, unless another process of the run has done so, or has since changed the file."""
         place = self.locate(Path(path).resolve())
-        self.libraries = tuple(folder for folder in self.libraries if not place.path.startswith(folder))
-        if place.lower_mode and not place.upper_mode:
+        self._watch_library(place.path)
+        # In a kernel's overlay, the copy has been in place from the start.
+        if place.lower_mode and not place.upper_mode and place.zone is not Zone.MOUNTED:
             self._publish(str(Path(copy).resolve()), place)
 
     def to_create(self, place: Place) -> str:
@@ -38,7 +37,7 @@ class Overlay(View):
             return place.path
         if not place.upper_mode:
             if place.is_folder:
-                real.make_folders(self.upper + place.path)
+                self._make_twin(place.path)
             elif S_ISREG(place.mode) or S_ISLNK(place.mode):
                 self._publish(place.path, place, keep_contents)
             else:
@@ -48,7 +47,7 @@ class Overlay(View):
     def to_write(self, place: Place, keep_contents: bool) -> str:
         if place.is_folder:
             raise real.error(errno.EISDIR, place.path)
-        if place.lower_mode and not place.upper_mode and not real.access(place.path, os.W_OK):
+        if place.lower_mode and not place.upper_mode and not real.may_write(place.path):
             raise real.error(errno.EACCES, place.path)
         return self.to_change(place, keep_contents)
 
@@ -59,10 +58,13 @@ class Overlay(View):
         if place.is_folder and self.names(place):
             raise real.error(errno.ENOTEMPTY, place.path)
         remove = real.rmdir if place.is_folder else real.unlink
-        if place.lower_mode and place.unprotected:
-            remove(place.path)
-        else:
-            self.hide(place)
+        if place.unprotected and not place.upper_mode:
+            try:
+                return remove(place.path)
+            except OSError as error:
+                if error.errno not in _HELD or not real.may_write(_folder_of(place.path)):
+                    raise
+        self.hide(place)
         if place.upper_mode:
             remove(self.upper + place.path)
 
@@ -77,10 +79,13 @@ class Overlay(View):
             raise real.error(errno.EISDIR if target.is_folder else errno.ENOTDIR, source.path)
         if target.is_folder and self.names(target):
             raise real.error(errno.ENOTEMPTY, source.path)
+        if target.is_folder:
+            # It may only look empty, or be a mount point.
+            self.remove(target)
+            target = self.locate(target.path, follow=False)
         destination = self._entry(target)
         if not self._move(source, destination):
-            # Beside its destination, where that is on another disk than the overlay.
-            staged = self._new_name(destination.rpartition("/")[0] if target.unprotected else self._staging)
+            staged = _name_beside(destination)
             self._copy_tree(source, staged)
             real.rename(staged, destination)
             self._remove_tree(source)
@@ -88,27 +93,37 @@ class Overlay(View):
     def hide(self, place: Place) -> None:
         if place.lower_mode:
             folder, _, name = place.path.rpartition("/")
-            real.make_folders(self.upper + folder)
+            self._make_twin(folder)
+            self._watch_library(place.path)
             real.make_folders(self.whiteouts(folder))
             real.create(f"{self.whiteouts(folder)}/{name}")
 
     def _entry(self, place: Place) -> str:
-        folder = place.path.rpartition("/")[0] or "/"
         if place.unprotected:
-            # The script may have made the folders above a cache, which then exist only in the overlay.
-            if not real.mode_of(folder):
-                real.make_folders(folder)
             return place.path
+        folder = _folder_of(place.path)
         # Libraries choose where to write by trying.
-        if not real.access(folder, os.W_OK) and self.locate(folder).lower_mode:
+        if not real.may_write(folder) and self.locate(folder).lower_mode:
             raise real.error(errno.EACCES, place.path)
-        real.make_folders(self.upper + folder)
+        self._make_twin(folder)
+        self._watch_library(place.path)
         return self.upper + place.path
+
+    def _make_twin(self, folder: str) -> None:
+        if not self._known_in_use:
+            real.create(self._in_use)
+            self._known_in_use = True
+        real.make_folders(self.upper + folder)
+
+    def _watch_library(self, changed: str) -> None:
+        if "/__pycache__" not in changed:
+            self.libraries = tuple(folder for folder in self.libraries if not changed.startswith(folder))
 
     def _publish(self, source: str, place: Place, contents: bool = True) -> None:
         """Ranks race to copy one file. The first whole copy wins, so that they all write to the same one."""
-        staged = self._new_name(self._staging)
-        real.make_folders(self.upper + place.path.rpartition("/")[0])
+        staged = _name_beside(self.upper + place.path)
+        self._make_twin(_folder_of(place.path))
+        self._watch_library(place.path)
         real.copy_file(source, staged, contents)
         with contextlib.suppress(FileExistsError):
             real.link(staged, self.upper + place.path, follow_symlinks=False)
@@ -116,12 +131,12 @@ class Overlay(View):
 
     def _move(self, source: Place, destination: str) -> bool:
         """False if it takes a copy."""
-        if not source.unprotected and (not source.upper_mode or S_ISDIR(source.lower_mode)):
+        if (not source.unprotected and not source.upper_mode) or (source.upper_mode and S_ISDIR(source.lower_mode)):
             return False
         try:
             real.rename(self.source(source), destination)
         except OSError as error:
-            if error.errno != errno.EXDEV:
+            if error.errno != errno.EXDEV and (error.errno not in _HELD or source.path not in self._zones):
                 raise
             return False
         if not source.unprotected:
@@ -139,13 +154,18 @@ class Overlay(View):
     def _remove_tree(self, place: Place) -> None:
         if not place.unprotected:
             self.hide(place)
-            place = place._replace(lower_mode=0)
+            place = place._replace(lower_mode=0, zone=Zone.REDIRECTED)
         if place.is_folder:
             for name in self.names(place):
-                self._remove_tree(self.child(place, name)._replace(direct=place.unprotected))
-        if place.mode:
+                self._remove_tree(self.child(place, name))
+        if (place := self.locate(place.path, follow=False)).mode:
             self.remove(place)
 
-    @staticmethod
-    def _new_name(folder: str) -> str:
-        return f"{folder}/.{os.urandom(8).hex()}"
+
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
+
+
+def _name_beside(path: str) -> str:
+    """In the same folder, since a file cannot always be moved to another: across mounts, or under Landlock."""
+    return f"{_folder_of(path)}/{STAGED}{os.urandom(8).hex()}"

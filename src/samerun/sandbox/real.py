@@ -20,12 +20,30 @@ def error(number: int, path: object) -> OSError:
     return OSError(number, os.strerror(number), os.fspath(path) if isinstance(path, os.PathLike) else path)
 
 
+def status_of(path: str) -> os.stat_result | None:
+    try:
+        return lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def mode_of(path: str) -> int:
     """0 if there is nothing at `path`."""
+    return status.st_mode if (status := status_of(path)) else 0
+
+
+def may_write(path: str) -> bool:
+    """By its permissions, even though the run's namespace has made its file system read-only."""
+    if access(path, os.W_OK):
+        return True
+    from samerun.sandbox.kernel import libc
+
     try:
-        return lstat(path).st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
+        libc.call("access", path, os.W_OK)
+    except OSError as refusal:
+        # Seatbelt's answer is EPERM.
+        return refusal.errno in (errno.EROFS, errno.EPERM)
+    return True
 
 
 def make_folders(path: str) -> None:

@@ -1,7 +1,7 @@
 """Fresh temporary files and folders are real, so that sockets, compilers and other programs can use them.
 
-They are made inside the run's folder. TMPDIR stays as it is: what the user already keeps there must stay readable,
-and protected.
+They are made inside the run's folder. For the script, TMPDIR stays as it is: what the user already keeps there must
+stay readable, and protected.
 """
 
 import contextlib
@@ -10,42 +10,49 @@ import os
 from pathlib import Path
 from typing import Any
 
-from samerun.inject.intercept import Call, Layer, intercept, original
-from samerun.sandbox import real
-
-# A socket's path holds about 104 bytes, of which multiprocessing needs 32.
-_LONGEST = 64
+from samerun.inject.intercept import Call, Layer, intercept
+from samerun.sandbox.layout import Layout, Plan
 
 
-def install(folder: Path) -> None:
+def install(layout: Layout, plan: Plan) -> None:
+    folder = str(_short_path(layout))
+
     def choose_folder(call: Call, prefix: Any, suffix: Any, given: Any) -> Any:
         prefix, suffix, chosen, kind = call(prefix, suffix, given)
         if given is None or os.fsdecode(given) == call(None, None, None)[2]:
-            chosen = os.fsencode(_short_path(folder)) if kind is bytes else _short_path(folder)
+            chosen = os.fsencode(folder) if kind is bytes else folder
         return prefix, suffix, chosen, kind
 
     intercept("tempfile:_sanitize_params", Layer.SANDBOX, choose_folder)
+    if (for_programs := plan.variables.get("TMPDIR")) and os.environ.get("TMPDIR") == for_programs:
+        if plan.users_temporary is None:
+            del os.environ["TMPDIR"]
+        else:
+            os.environ["TMPDIR"] = plan.users_temporary
+        # Native code and children see this, and `os.environ` does not.
+        os.putenv("TMPDIR", for_programs)
+
+
+def make_short_path(layout: Layout) -> Path:
+    """A socket's path holds about 104 bytes, of which Ray needs 70."""
+    with contextlib.suppress(OSError):
+        _link(layout.folder).symlink_to(layout.temporary)
+    return _short_path(layout)
 
 
 def remove_link(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        if real.readlink(_link(folder)) == f"{folder}/tmp":
-            real.unlink(_link(folder))
+    layout = Layout(folder)
+    if (link := _short_path(layout)) != layout.temporary:
+        link.unlink(missing_ok=True)
 
 
-def _short_path(folder: Path) -> str:
-    path = f"{folder}/tmp"
-    real.make_folders(path)
-    if len(os.fsencode(path)) <= _LONGEST:
-        return path
-    link = _link(folder)
+def _short_path(layout: Layout) -> Path:
+    link = _link(layout.folder)
     with contextlib.suppress(OSError):
-        with contextlib.suppress(FileExistsError):
-            original(os.symlink)(path, link)
-        if real.readlink(link) == path and original(os.lstat)(link).st_uid == os.getuid():
+        if link.readlink() == layout.temporary and link.lstat().st_uid == os.getuid():
             return link
-    return path
+    return layout.temporary
 
 
-def _link(folder: Path) -> str:
-    return f"/tmp/samerun-{hashlib.blake2s(os.fsencode(folder), digest_size=6).hexdigest()}"
+def _link(folder: Path) -> Path:
+    return Path(f"/tmp/samerun-{hashlib.blake2s(os.fsencode(folder), digest_size=6).hexdigest()}")

@@ -8,7 +8,7 @@ from typing import Any
 from samerun.inject.imports import when_imported
 from samerun.inject.intercept import Call, Handler, Layer, intercept
 
-_VARIABLES = {
+VARIABLES = {
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
     "SWANLAB_MODE": "disabled",
@@ -38,7 +38,7 @@ _HARMLESS_IN_ACCELERATE = ("tensorboard", "wandb", "mlflow", "swanlab")
 
 
 def install(folder: Path) -> None:
-    os.environ.update(_VARIABLES)
+    os.environ.update(VARIABLES)
     handlers: dict[str, Handler] = {
         **{target: functools.partial(_force, forced) for target, forced in _FORCED_ARGUMENTS.items()},
         **dict.fromkeys(_LOGINS, _answer(True)),

@@ -9,13 +9,16 @@ import errno
 import functools
 import hashlib
 import os
-from pathlib import Path
+from collections.abc import Mapping
 from stat import S_IFDIR, S_ISDIR, S_ISLNK
 from typing import Any, NamedTuple
 
 from samerun.sandbox import real
-from samerun.sandbox.zones import Zones, library_folders
+from samerun.sandbox.layout import Layout
+from samerun.sandbox.zones import Zone, is_foreign, library_folders
 
+# Begins the name of a copy that is not yet whole.
+STAGED = ".samerun-staged-"
 _MOST_LINKS = 40
 # Links in these are not paths: /dev/stdout leads to /proc/self/fd/1, and that to "pipe:[7]".
 _KERNEL = ("/dev", "/proc", "/sys")
@@ -27,7 +30,7 @@ class Place(NamedTuple):
     path: str
     upper_mode: int
     lower_mode: int
-    direct: bool
+    zone: Zone
 
     @property
     def mode(self) -> int:
@@ -39,23 +42,29 @@ class Place(NamedTuple):
 
     @property
     def unprotected(self) -> bool:
-        return self.direct and (not self.upper_mode or S_ISDIR(self.lower_mode))
+        """Python leaves it to the kernel."""
+        return self.zone is not Zone.REDIRECTED and (not self.upper_mode or S_ISDIR(self.lower_mode))
 
 
-_ROOT = Place("", S_IFDIR, S_IFDIR, False)
+_ROOT = Place("", S_IFDIR, S_IFDIR, Zone.REDIRECTED)
 
 
 class View:
-    def __init__(self, folder: Path, zones: Zones) -> None:
-        self.zones = zones
-        self.upper = f"{folder}/files"
-        self._whiteouts = f"{folder}/deleted"
+    def __init__(self, layout: Layout, zones: Mapping[str, Zone]) -> None:
+        self.upper = str(layout.files)
+        self.layout = layout
+        self._zones = zones
+        self._whiteouts = str(layout.deleted)
+        self._in_use, self._known_in_use = str(layout.in_use), False
         self.libraries = tuple(f"{library}/" for library in library_folders())
         real.make_folders(self.upper)
 
-    def is_library(self, path: object) -> bool:
-        """Most calls come from imports, and skip the walk."""
-        return type(path) is str and path.startswith(self.libraries) and "/../" not in path
+    def is_unchanged(self, path: object) -> bool:
+        """Whether a read can skip the walk: it comes from an import, or the run has had nothing redirected so far."""
+        if type(path) is str and path.startswith(self.libraries) and "/../" not in path:
+            return True
+        self._known_in_use = self._known_in_use or real.access(self._in_use, os.F_OK)
+        return not self._known_in_use
 
     def as_seen(self, path: str) -> str:
         return (path[len(self.upper) :] or "/") if f"{path}/".startswith(f"{self.upper}/") else path
@@ -78,7 +87,7 @@ class View:
                 del trail[max(1, len(trail) - 1) :]
             elif parent.path in _KERNEL and f"{parent.path}/{name}" != "/dev/shm":
                 path = "/".join([parent.path, name, *reversed(remaining)])
-                return Place(path, 0, real.mode_of(path), True)
+                return Place(path, 0, real.mode_of(path), Zone.DIRECT)
             elif name != ".":
                 place = self.child(parent, name)
                 if S_ISLNK(place.mode) and (follow or remaining or must_be_folder):
@@ -98,20 +107,26 @@ class View:
         path = f"{parent.path}/{name}"
         # A folder with no twin in `upper` has had no change anywhere below it.
         upper = real.mode_of(self.upper + path) if parent.upper_mode else 0
-        lower = real.mode_of(path) if parent.lower_mode else 0
+        if not parent.lower_mode:
+            return Place(path, upper, 0, Zone.REDIRECTED)
+        lower, zone = real.status_of(path), self._zones.get(path, parent.zone)
         if lower and parent.upper_mode and self._is_hidden(parent.path, name):
-            return Place(path, upper, 0, False)
-        direct = self.zones.direct.get(path, parent.direct or (name == "__pycache__" and bool(parent.lower_mode)))
-        return Place(path, upper, lower, direct)
+            return Place(path, upper, 0, Zone.REDIRECTED)
+        if lower and zone is Zone.MOUNTED and is_foreign(lower):
+            zone = Zone.REDIRECTED
+        return Place(path, upper, lower.st_mode if lower else 0, zone)
 
     def source(self, place: Place) -> str:
         """The real path to read. For something missing, one where nothing is."""
-        if S_ISDIR(place.lower_mode) or (not place.upper_mode and (place.lower_mode or place.direct)):
+        if S_ISDIR(place.lower_mode) or (not place.upper_mode and (place.lower_mode or place.unprotected)):
             return place.path or "/"
         return self.upper + place.path
 
     def names(self, place: Place) -> list[str]:
         """The user's entries first and in their own order, since a script may depend on it."""
+        return [name for name in self._names(place) if not name.startswith(STAGED)]
+
+    def _names(self, place: Place) -> list[str]:
         if not (place.is_folder and place.upper_mode and place.lower_mode):
             return real.listdir(self.source(place))
         whiteouts = self.whiteouts(place.path)

@@ -83,6 +83,7 @@ class Workspace:
 
     def start(self, setup: Setup, job: Mapping[str, Mapping[str, Any]], folder: Path) -> Running:
         """Each run gets an overlay of its own, so none resumes from another's checkpoint."""
+        self._clear_ended()
         overlay = self.overlay_of(folder)
         replaced = {**self._templates(setup.command, folder), **setup.replaced}
         whole: dict[str, Mapping[str, Any]] = {
@@ -107,6 +108,13 @@ class Workspace:
         running = self._launcher.start(setup.command, whole, logs=folder / "logs")
         self._started.append((running, overlay))
         return running
+
+    def _clear_ended(self) -> None:
+        """What they downloaded is then in the real caches for the next run, and the rest no longer takes space."""
+        for running, overlay in [started for started in self._started if started[0].done()]:
+            running.stop()
+            sandbox.discard(overlay)
+            self._started.remove((running, overlay))
 
     def _templates(self, command: Command, folder: Path) -> dict[Path, Path]:
         copies = {}

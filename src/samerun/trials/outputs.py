@@ -2,11 +2,14 @@
 
 import fnmatch
 import glob
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from samerun import sandbox
 from samerun.trials.store import RunFolder
+from samerun.trials.watch import digest, read_inputs
 
 _LINE_BASED = (".csv", ".tsv", ".jsonl", ".ndjson", ".log", ".txt")
 _LARGEST_COMPARED = 50_000_000
@@ -29,7 +32,7 @@ def written_files(folder: RunFolder, pattern: str | None = None) -> dict[str, Pa
 
 
 def snapshot(pattern: str | None, cwd: Path, store: Path) -> Snapshot:
-    """The files that match `pattern` outside the store. Programs other than Python write there, unredirected."""
+    """The files that match `pattern` outside the store. A run without an overlay writes there."""
     names = glob.glob(pattern, root_dir=cwd, recursive=True) if pattern else []  # noqa: PTH207
     paths = [(cwd / name).resolve() for name in names]
     return {
@@ -40,11 +43,25 @@ def snapshot(pattern: str | None, cwd: Path, store: Path) -> Snapshot:
 
 
 def collect(folder: RunFolder, before: Snapshot, after: Snapshot) -> None:
-    """Copy what changed between two snapshots, since the next run will overwrite it."""
+    """Gather what a run that has ended wrote. What changed between the snapshots, the next run would overwrite."""
+    if folder.overlay.exists():
+        sandbox.settle(folder.overlay)
+        _correct_inputs(folder)
     for name, (stamp, content) in after.items():
         if before.get(name) != (stamp, content):
             old = before[name][1] if name in before else b""
             _write(folder.collected / name.lstrip(os.sep), _added(name, old, content) or content)
+
+
+def _correct_inputs(folder: RunFolder) -> None:
+    """Inside a kernel's overlay, a file that native code or another program wrote looks like one of the user's."""
+    log = folder.path / "inputs.jsonl"
+    paths = [Path(name) for name in read_inputs(log)]
+    own = [
+        path for path in paths if not path.exists() or (folder.redirected / path.resolve().relative_to(os.sep)).exists()
+    ]
+    with log.open("a") as lines:
+        lines.writelines(json.dumps([str(path), digest(str(path)) or None]) + "\n" for path in own)
 
 
 def separate_appended(folder: RunFolder) -> None:

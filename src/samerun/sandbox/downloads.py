@@ -1,0 +1,88 @@
+"""Caches are protected like any folder. What libraries download into them is added to the real ones after the run.
+
+So a download is not repeated, while nothing that was there changes, and what the script itself saves there is dropped.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from types import FrameType
+
+from samerun.sandbox import real
+from samerun.sandbox.layout import Layout
+from samerun.sandbox.view import STAGED, View
+from samerun.sandbox.zones import Zone, library_folders
+
+# As "module:function". Whatever this one writes is in a cache, be it one that the script names.
+_INTO_HUB_CACHE = "huggingface_hub.file_download:_hf_hub_download_to_cache_dir"
+_DOWNLOADERS = (
+    *("huggingface_hub.file_download:", "huggingface_hub._snapshot_download:", "torch.hub:", "open_clip.pretrained:"),
+    *("datasets.builder:", "datasets.download.", "datasets.arrow_dataset:_map_single", "tiktoken.load:"),
+    *("nltk.downloader:", "sklearn.datasets.", "clip.clip:", "whisper:_download", "kagglehub."),
+    "matplotlib.font_manager:",
+)
+_CACHES = ("~/.cache", "~/.matplotlib", "~/nltk_data", "~/scikit_learn_data")
+_CACHE_VARIABLES = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "TORCH_HOME"),
+    *("XDG_CACHE_HOME", "TIKTOKEN_CACHE_DIR", "KAGGLEHUB_CACHE", "NLTK_DATA", "SCIKIT_LEARN_DATA", "MPLCONFIGDIR"),
+)
+_HUB_REPOSITORY = re.compile(r"/(models|datasets|spaces|kernels)--[^/]+/refs/")
+_UNFINISHED = re.compile(r"\.(incomplete|partial|part|tmp)\b|lock$|/tmp\w+$")
+_LIBRARIES = tuple(f"{os.path.realpath(folder)}/" for folder in library_folders())
+
+
+def note(view: View, path: str, finished: bool = True) -> None:
+    """Called for each file that Python code makes. A `finished` one has its last contents."""
+    # Without its bytecode, a library that was installed uncompiled would be compiled in every run.
+    is_bytecode = path.endswith(".pyc") and path.startswith(_LIBRARIES)
+    if not (is_bytecode or _is_download(path)) or (place := view.locate(path, follow=False)).zone is Zone.DIRECT:
+        return
+    status = real.status_of(view.source(place)) if finished and not place.is_folder else None
+    log = real.open_descriptor(view.layout.downloads, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    with os.fdopen(log, "wb", buffering=0) as lines:
+        lines.write(json.dumps([path, status and status.st_mtime_ns]).encode() + b"\n")
+
+
+def _is_download(path: str) -> bool:
+    callers = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        callers.append(f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}")
+        frame = frame.f_back
+    if not any(caller.startswith(_DOWNLOADERS) for caller in callers):
+        return False
+    named = [*_CACHES, *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+    caches = tuple(f"{os.path.realpath(os.path.expanduser(folder))}/" for folder in named)  # noqa: PTH111
+    return _INTO_HUB_CACHE in callers or path.startswith(caches) or bool(_HUB_REPOSITORY.search(path))
+
+
+def keep(layout: Layout) -> None:
+    """Move the downloads of a run that has ended to their real places, wherever nothing is there."""
+    noted: dict[str, int | None] = {}
+    for line in layout.downloads.read_bytes().splitlines() if layout.downloads.exists() else ():
+        with contextlib.suppress(ValueError):
+            noted.update([json.loads(line)])
+    # A folder that was downloaded as a whole comes before what was later added to it.
+    for path, changed_at in sorted(noted.items()):
+        source, target = layout.files / path.lstrip("/"), Path(path)
+        is_orphan = target.suffix == ".pyc" and not target.parent.parent.exists()
+        # A full or read-only cache only means that the next run downloads again.
+        with contextlib.suppress(OSError):
+            is_intact = changed_at in (None, source.lstat().st_mtime_ns)
+            if is_intact and not (is_orphan or _UNFINISHED.search(path) or os.path.lexists(target)):
+                _add(source, target)
+    layout.downloads.unlink(missing_ok=True)
+
+
+def _add(source: Path, target: Path) -> None:
+    """Others may be reading the cache, so it arrives whole or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=STAGED, dir=target.parent) as folder:
+        staged = Path(shutil.move(source, Path(folder, target.name)))
+        if not os.path.lexists(target):
+            staged.rename(target)
