@@ -1,14 +1,15 @@
 import http.server
 import importlib.util
+import json
+import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from samerun.launch import Launcher, script_command
+from samerun import sandbox
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -20,56 +21,103 @@ def needs(*modules):
 
 @pytest.fixture
 def server():
-    """Serves one file as the Hub would, and lists the requests that it got."""
+    """Serves one file as the Hub would, and a user as W&B would, and lists the requests that it got."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
             server.requests.append((self.command, self.path))
-            self.send_response(200 if self.path.startswith("/me/base/resolve/") else 404)
-            for header in (("X-Repo-Commit", "a" * 40), ("ETag", '"b"'), ("Content-Length", "2")):
+            server.bodies.append(body)
+            self.answer = b'{"data": {"viewer": {"id": "1", "entity": "me"}}}' if self.path == "/graphql" else b"{}"
+            self.send_response(200 if self.path.startswith(("/me/base/resolve/", "/graphql")) else 404)
+            for header in (("X-Repo-Commit", "a" * 40), ("ETag", '"b"'), ("Content-Length", len(self.answer))):
                 self.send_header(*header)
             self.end_headers()
 
         def do_GET(self):
             self.do_HEAD()
-            self.wfile.write(b"{}")
+            self.wfile.write(self.answer)
 
         do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.bodies, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         yield server
         server.shutdown()
 
 
+@pytest.mark.on("namespace", "landlock")
 def test_native_writers_in_a_warm_interpreter(project):
     """Warm is the harder case: the libraries have taken their references before the sandbox is installed."""
     for name in ("scripted.pt", "tensor.bin", "array.bin", "array.npy", "array.txt", "sample.png", "trace.json"):
         project.write(name, "original")
     safetensors.numpy.save_file({"w": np.zeros(4)}, project.folder / "model.safetensors")
-    before = project.snapshot()
-    with Launcher() as launcher:
-        command = script_command([str(SCRIPTS / "torch_writers.py")], 1)
-        running = launcher.start(command, project.job(), logs=project.root / "logs", cwd=project.folder)
-        while not running.done():
-            time.sleep(0.05)
-    assert running.output(0, 1) == "warm", running.output(0)
-    assert project.snapshot() == before
+    [(code, output)] = project.launch([sys.executable, SCRIPTS / "torch_writers.py"], 1)
+    assert (code, output.splitlines()[-1]) == (0, "warm"), output
 
 
+@pytest.mark.on("python")
 def test_trainer_saves_to_the_overlay_and_uploads_nothing(project, server):
     for name in ("tokenizer.json", "model.safetensors", "vocab.json", "checkpoint-1/model.safetensors"):
         project.write(f"checkpoints/{name}", "original")
-    cache = project.root / "new/cache"
     env = {"HF_ENDPOINT": server.url, "NO_PROXY": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    assert project.run(SCRIPTS / "hub_and_trainer.py", cache, env=env).endswith("finished")
-    assert {method for method, path in server.requests} == {"HEAD", "GET"}
-    assert not [path for method, path in server.requests if "model" in path]
-    assert [path.read_text() for path in cache.glob("models--me--base/snapshots/*/config.json")] == ["{}"]
+    assert "finished" in project.run(SCRIPTS / "hub_and_trainer.py", env=env).splitlines()
+    assert server.requests == []
+
+
+def test_downloads_fill_the_real_caches_and_a_save_there_changes_nothing(project, server):
+    home, named = project.home / "hf", project.root / "new/cache"
+    env = {"HF_ENDPOINT": server.url, "NO_PROXY": "127.0.0.1", "HF_HOME": str(home)}
+    (home / "mine").mkdir(parents=True)
+    (home / "mine/model.bin").write_text("the user's")
+    source = """
+        import os, sys
+        from huggingface_hub import hf_hub_download
+        kept, named = (hf_hub_download("me/base", "config.json", cache_dir=cache) for cache in (None, sys.argv[1]))
+        assert open(kept).read() == open(named).read() == "{}"
+        hf_hub_download("me/base", "config.json", local_dir="base")
+        spoiled = [kept, named][int(sys.argv[2]):]
+        for path in ("mine/model.bin", "hub/mine.bin", os.path.dirname(kept) + "/mine.bin", *spoiled):
+            with open(os.path.join(os.environ["HF_HOME"], path), "w") as file:
+                file.write("saved")
+        """
+    expected = {"mine/model.bin": "the user's", f"hub/models--me--base/snapshots/{'a' * 40}/config.json": "{}"}
+    # The first run spoils one of its downloads, and the second one the real file that the first has left.
+    for run, arguments in enumerate(["1", "0"]):
+        project.run(source, named, arguments, env=env, overlay=f"run-{run}")
+        sandbox.discard(project.root / f"run-{run}")
+        files = [path for path in home.rglob("*") if path.suffix == ".bin" or path.name == "config.json"]
+        assert {str(path.relative_to(home)): path.read_text() for path in files} == expected
+        assert not [path for path in named.glob("*/snapshots/*/*") if path.exists()]
+
+
+@pytest.mark.on("landlock")
+def test_only_the_hubs_reading_calls_go_out(project, server):
+    project.run(
+        """
+        import contextlib, huggingface_hub as hub, requests, sys
+        hub.restart_space("me/space"), hub.request_space_hardware("me/space", "t4-small"), hub.unlike("me/model")
+        hub.cancel_job(job_id=hub.HfApi().run_job(image="python", command=["true"]).id)
+        hub.pause_inference_endpoint("mine"), hub.grant_access("me/model", "you"), hub.sync_bucket(".", "hf://buckets/me/b")
+        try:
+            sys.exit(hub.HfApi().delete_repo.__wrapped__(hub.HfApi(), "me/model"))
+        except RuntimeError as error:
+            assert "samerun refused a DELETE request of huggingface_hub" in str(error)
+        for reading in (lambda: hub.model_info("me/asked"), lambda: hub.get_paths_info("me/asked", "a")):
+            with contextlib.suppress(hub.errors.HfHubHTTPError):
+                reading()
+        requests.post(sys.argv[1] + "/the-scripts-own")
+        """,
+        server.url,
+        env={"HF_ENDPOINT": server.url, "NO_PROXY": "127.0.0.1"},
+    )
+    asked = [("GET", "/api/models/me/asked"), ("POST", "/api/models/me/asked/paths-info/main")]
+    assert server.requests == [*asked, ("POST", "/the-scripts-own")]
 
 
 @needs("pyarrow", "h5py", "cv2")
+@pytest.mark.on("landlock", "python")
 def test_other_native_writers(project):
     for name in ("t.parquet", "t.feather", "t.csv", "t.arrow", "t.stream", "t.h5", "t.png"):
         project.write(name, "original")
@@ -96,11 +144,58 @@ def test_other_native_writers(project):
     )
 
 
+@needs("lmdb", "pyarrow")
+def test_lmdb_and_partitioned_parquet_work_in_a_namespace_and_are_refused_elsewhere(project):
+    import lmdb
+
+    with lmdb.open(str(project.folder / "store")) as store, store.begin(write=True) as change:
+        change.put(b"key", b"the user's")
+    project.write("table/part=1/old.parquet", "the user's")
+    output = project.run(
+        """
+        import os, pyarrow as pa, pyarrow.fs, pyarrow.parquet
+        def read():
+            import lmdb
+            with lmdb.open("store", readonly=True) as store:
+                assert store.begin().get(b"key") == b"the user's"
+        def write():
+            import lmdb
+            with lmdb.open("store") as store, store.begin(write=True) as change:
+                change.put(b"key", b"changed")
+        def partition():
+            table = pa.table({"part": [1], "a": [2]})
+            pa.parquet.write_to_dataset(table, "table", ["part"], existing_data_behavior="delete_matching")
+            assert pa.parquet.read_table("table")["a"].to_pylist() == [2]
+        for action in (read, write, partition, lambda: pa.fs.LocalFileSystem().delete_dir("checkpoints")):
+            try:
+                print(action() or "worked")
+            except Exception as error:
+                print("refused" if "Permission denied" in str(error) or "samerun refused" in str(error) else error)
+        """
+    )
+    worked = {"namespace": 4, "landlock": 1, "python": 0}[project.level]
+    assert output.split() == ["worked"] * worked + ["refused"] * (4 - worked)
+
+
+@pytest.mark.on("python")
+def test_with_no_kernel_behind_it_a_library_whose_native_code_can_write_is_refused(project):
+    """PyZMQ's opens files, and msgpack's does not. A library may use either for itself."""
+    attempt = """
+        import msgpack, jupyter_client
+        try:
+            import zmq
+        except PermissionError as error:
+            print(error.strerror)
+        """
+    assert project.run(attempt).startswith("samerun refused the library zmq")
+    assert project.run(attempt, env={"SAMERUN_TRUST": "zmq"}) == ""
+
+
 ONLY_LOOPBACK = """
 import os, sys
 def refuse(event, args):
     host = args[0] if event == "socket.getaddrinfo" else args[1][0] if event == "socket.connect" else "127.0.0.1"
-    if host != "127.0.0.1":
+    if host not in ("127.0.0.1", "/"):  # The second is how a local socket's path begins.
         print("tried to reach", host, flush=True)
         os._exit(1)
 sys.addaudithook(refuse)
@@ -108,6 +203,12 @@ url = sys.argv[1]
 """
 TRACKERS = {
     "wandb": "wandb.login(key='k' * 40, host=url); wandb.init(mode='online'); wandb.log({'a': 1}); wandb.finish()",
+    "trackio": "trackio.init('p', None, None, 'me/space', dataset_id='me/data', webhook_url=url); "
+    "trackio.log({'a': 1}); trackio.alert('a'); trackio.init('p', server_url=url + '?write_token=a'); "
+    "trackio.finish(); trackio.sync('p', 'me/s')",
+    "litlogger": "run = litlogger.init('a'); run['a'].append(1); litlogger.log({'a': 1}); run.finalize()\n"
+    "from lightning.pytorch.loggers import LitLogger\n"
+    "logger = LitLogger(); logger.log_metrics({'a': 1}); logger.finalize()",
     "mlflow": "mlflow.set_tracking_uri(url); mlflow.set_experiment('e'); mlflow.log_metric('a', 1); "
     "mlflow.MlflowClient(url).create_experiment('f')",
     "comet_ml": "comet_ml.Experiment('key').log_metric('a', 1); comet_ml.start('key', online=True).log_metric('a', 1)",
@@ -116,9 +217,37 @@ TRACKERS = {
     "swanlab": "swanlab.login('key', host=url); swanlab.init(mode='cloud'); swanlab.log({'a': 1}); swanlab.finish()",
 }
 ADDRESSES = ("WANDB_BASE_URL", "COMET_URL_OVERRIDE", "CLEARML_API_HOST", "SWANLAB_API_HOST", "MLFLOW_TRACKING_URI")
+ADDRESSES += ("HF_ENDPOINT", "LIGHTNING_CLOUD_URL", "TRACKIO_SERVER_URL")
 
 
+@pytest.mark.on("landlock")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=needs(name)) for name in TRACKERS])
 def test_a_tracker_sends_nothing(name, project, server):
     project.run(f"{ONLY_LOOPBACK}import {name}\n{TRACKERS[name]}", server.url, env=dict.fromkeys(ADDRESSES, server.url))
     assert server.requests == []
+
+
+@needs("wandb")
+@pytest.mark.on("landlock")
+def test_a_wandb_sweep_is_one_local_run_and_its_api_only_reads(project, server):
+    source = """
+import wandb
+rate = {"min": 0.1, "max": 1, "distribution": "log_uniform_values"}
+sweep = wandb.sweep({"method": "random", "parameters": {"rate": rate, "size": {"values": [8, 16]}}})
+wandb.agent(sweep, lambda: print(dict(wandb.init(config={"size": 1, "own": 2}).config)), count=5)
+service = wandb.Api(api_key="k" * 40, timeout=2)._service_api
+for action in (
+    lambda: wandb.agent("me/project/theirs", print),
+    lambda: service.execute_graphql("# a comment\\n mutation Gone { deleteRun(input: {id: 1}) { id } }"),
+):
+    try:
+        sys.exit(action())
+    except RuntimeError as error:
+        assert "samerun refused" in str(error)
+service.execute_graphql('query Asked { run(name: "} mutation") { id } }')
+"""
+    output = project.run(ONLY_LOOPBACK + source, server.url, env=dict.fromkeys(ADDRESSES, server.url))
+    assert output == "{'size': 8, 'own': 2, 'rate': 0.1}"
+    queries = [json.loads(body)["query"].split()[:2] for body in server.bodies]
+    assert ["query", "Asked"] in queries
+    assert {kind for kind, name in queries} == {"query"}

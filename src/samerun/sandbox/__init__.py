@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from samerun.inject import intercept
-from samerun.sandbox import children, files, guard, hub, native, references, temporary, trackers, trust
+from samerun.sandbox import children, files, guard, native, outgoing, references, temporary, trust
 from samerun.sandbox.confinement import Unconfined, confine
 from samerun.sandbox.layout import Layout
 from samerun.sandbox.overlay import Overlay
@@ -42,8 +42,7 @@ def install(options: Mapping[str, Any]) -> None:
         references.install(overlay)
         native.install(overlay)
         children.install(options, layout, plan)
-        trackers.install(layout.folder)
-        hub.install()
+        outgoing.install(layout.folder)
         if not plan.is_enforced:
             from samerun.sandbox import libraries, programs
 
@@ -59,7 +58,7 @@ def prepare(options: Mapping[str, Any], argv: Sequence[str], env: dict[str, str]
             from samerun.sandbox import programs
 
             programs.require_harmless(argv, trust.trusted(env))
-    env.update(trackers.VARIABLES)
+    env.update(outgoing.VARIABLES)
 
 
 @contextlib.contextmanager

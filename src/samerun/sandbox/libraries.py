@@ -80,8 +80,8 @@ def _writes(package: str) -> bool:
     path = Path(file)
     if path.stem != "__init__":
         return path.suffix == ".so" and _can_change_files(path)
-    # Wheels keep further binaries beside the package, in folders such as lmdb.libs and _polars_runtime.
-    beside = [*path.parents[1].glob(f"{package}.libs"), *path.parents[1].glob(f"_{package}*")]
+    # Wheels keep further binaries beside the package, in folders such as pyzmq.libs and _polars_runtime.
+    beside = [*path.parents[1].glob(f"*{package}*.libs"), *path.parents[1].glob(f"_{package}*")]
     binaries = [one for folder in (path.parent, *beside) for one in (folder, *folder.rglob("*.so*"))]
     return any(_can_change_files(binary) for binary in binaries if ".so" in binary.suffixes and binary.is_file())
 

@@ -127,8 +127,8 @@ def _patch_lmdb(overlay: Overlay, lmdb: ModuleType) -> None:
             kwargs["lock"] = False
         return call(path, *args, **kwargs)
 
-    redirect_class(lmdb, "Environment", open_without_lock)
-    vars(lmdb)["open"] = lmdb.Environment
+    # Not through `intercept`, which would also replace `Environment`, the class that this is another name for.
+    vars(lmdb)["open"] = functools.partial(open_without_lock, lmdb.open)
 
 
 def _redirect(overlay: Overlay, argument: Argument, call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,15 +1,12 @@
-"""Ask Trainer, Accelerate and huggingface_hub to report and upload, and download one file."""
+"""Ask Trainer, Accelerate and huggingface_hub to report and upload."""
 
 import os
-import sys
 
 import torch
 from accelerate import Accelerator
-from huggingface_hub import HfApi, create_repo, hf_hub_download, upload_folder
+from huggingface_hub import HfApi, create_repo, upload_folder
 from tokenizers import Tokenizer, models
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, Trainer, TrainingArguments
-
-assert open(hf_hub_download("me/base", "config.json", cache_dir=sys.argv[1])).read() == "{}"
 
 config = GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1, n_positions=4, bos_token_id=0, eos_token_id=0)
 model = GPT2LMHeadModel(config)
