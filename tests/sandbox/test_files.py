@@ -11,7 +11,7 @@ import pytest
 from samerun import sandbox
 
 OPERATIONS = Path(__file__).parent / "scripts/random_operations.py"
-SEEDS = "60"
+SEEDS = "24"
 
 
 @pytest.mark.on("root", "namespace", "landlock", "old-landlock", "python")

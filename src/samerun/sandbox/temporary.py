@@ -42,8 +42,9 @@ def make_short_path(layout: Layout) -> Path:
 
 def remove_link(folder: Path) -> None:
     layout = Layout(folder)
-    if (link := _short_path(layout)) != layout.temporary:
-        link.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        if (link := _link(layout.folder)).readlink() == layout.temporary:
+            link.unlink()
 
 
 def _short_path(layout: Layout) -> Path:
