@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 from samerun.errors import SamerunError
 from samerun.launch import Command
+from samerun.trials.executors import make_executor
 from samerun.trials.executors.local import Share, share_out
 from samerun.trials.setups import Setup
 
@@ -43,20 +45,36 @@ def test_a_run_gets_its_share(compare, monkeypatch):
     assert [side["runs"][0]["value"] for side in done.json["sides"].values()] == [37, 57]
 
 
-@pytest.mark.parametrize(
-    ("module", "flags"), [("ray", ["--on", "ray"]), ("submitit", ["--on", "slurm", "--slurm", "cluster=local"])]
-)
-def test_a_cluster_gives_the_same_runs_as_this_machine(compare, monkeypatch, module, flags):
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    monkeypatch.setenv("HOME", str(Path.cwd()))  # Ray keeps a file there.
-    marker = {"ray": "RAY_RAYLET_PID", "submitit": "SUBMITIT_EXECUTOR"}[module]
-    Path("score.sh").write_text(f'echo "${marker}" >> workers.txt\n' + Path("score.sh").read_text())
-    remote = compare(*SIDES, *flags, "--jobs", 2)
+def test_slurm_s_local_executor_gives_the_same_runs_as_this_machine(compare):
+    Path("score.sh").write_text('echo "$LOADED" >> workers.txt\n' + Path("score.sh").read_text())
+    remote = compare(*SIDES, "--on", "slurm", "--slurm", "cluster=local", "--slurm", "setup=export LOADED=1")
     assert remote.json, remote.err
-    assert len(Path("workers.txt").read_text().split()) == 4
+    assert Path("workers.txt").read_text().split() == ["1"] * 4
+    local = compare(*SIDES)
+    assert (remote.json["gap"], remote.json["interval"]) == (local.json["gap"], local.json["interval"])
+    assert "made again, because --slurm setup has changed" in local.out
+
+
+def test_ray_s_runs_get_the_study_s_variables_and_no_gpu_unasked(compare, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "")
+    monkeypatch.setenv("HOME", str(Path.cwd()))  # Ray keeps a file there.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    line = 'echo "${RAY_RAYLET_PID:+ray},$EXPORTED,$CUDA_VISIBLE_DEVICES" >> workers.txt\n'
+    Path("score.sh").write_text(line + Path("score.sh").read_text())
+    with contextlib.closing(make_executor([], "ray")) as cluster:
+        cluster.open()
+        monkeypatch.setenv("EXPORTED", "later")
+        remote = compare(*SIDES, "--on", "ray", "--jobs", 2)
+    assert remote.json, remote.err
+    assert Path("workers.txt").read_text().split() == ["ray,later,"] * 4
     local = compare(*SIDES, "--store", "local")
     assert (remote.json["gap"], remote.json["interval"]) == (local.json["gap"], local.json["interval"])
     assert "0 made now and 4 reused" in compare(*SIDES).out
+
+
+def test_ray_s_dashboard_is_told_from_its_cluster(compare, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    assert "or else to ray://127.0.0.1:10001" in compare(*SIDES, "--on", "ray").err
 
 
 def test_slurm_says_when_it_is_not_there(compare, monkeypatch):

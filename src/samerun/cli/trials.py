@@ -73,6 +73,7 @@ class TrialFlags:
     max_seconds: Annotated[float | None, Parameter(help="Stop a run after this long, and count it as crashed.")] = None
     store: Annotated[Path | None, Parameter(help="The folder that keeps the runs. Default: .samerun/trials.")] = None
     retry_failed: Annotated[bool, Parameter(help="Make stored runs that crashed again.")] = False
+    reuse_anyway: Annotated[bool, Parameter(help="Use stored runs although a file or variable has changed.")] = False
     reseed: Annotated[bool, Parameter(help="Move the script's own seeds, although the command has {seed}.")] = False
     in_place: Annotated[bool, Parameter(help="Let runs write where they like, not into a folder each.")] = False
     warm: Annotated[bool, Parameter(help="Import torch once, not in every run. For short runs.")] = False
@@ -102,13 +103,14 @@ class TrialFlags:
             raise SamerunError(f"--slurm takes NAME=VALUE, as in `partition=gpu`, not {malformed[0]!r}.")
         if self.max_seconds is not None and not 0 < self.max_seconds < float("inf"):
             raise SamerunError(f"--max-seconds must be a number above 0, not {self.max_seconds}.")
-        slurm = dict(option.split("=", 1) for option in self.slurm or ())
+        slurm = [(name, value) for name, _, value in (option.partition("=") for option in self.slurm or ())]
         # Runs that write in place would write over each other.
         jobs = 1 if self.jobs is None and self.in_place else self.jobs
         executor = make_executor(
             setups, self.on, jobs=jobs, cores=self.cores, gpus=self.gpus, warm=self.warm, slurm=slurm
         )
-        options = RunOptions(self.store or DEFAULT_FOLDER, not self.in_place, self.max_seconds, self.retry_failed)
+        store = self.store or DEFAULT_FOLDER
+        options = RunOptions(store, not self.in_place, self.max_seconds, self.retry_failed, self.reuse_anyway)
         return Runner(metric, executor, options)
 
 

@@ -6,10 +6,10 @@ import re
 
 from samerun.launch import expand
 from samerun.trials import outputs
+from samerun.trials.folders import Record, RunFolder
 from samerun.trials.metrics import Metric, MetricMissing
 from samerun.trials.names import words
 from samerun.trials.outcome import Outcome
-from samerun.trials.store import Record, RunFolder
 
 _NAN = re.compile(rb"\bnan\b", re.IGNORECASE)
 _ENDING_BYTES = 2000

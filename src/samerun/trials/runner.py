@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -13,12 +14,16 @@ from pathlib import Path
 from samerun.errors import SamerunError
 from samerun.launch import expand
 from samerun.trials.executors import Executor
+from samerun.trials.fingerprints import inherited
+from samerun.trials.folders import Record, RunFolder
 from samerun.trials.metrics import Metric
 from samerun.trials.names import words
 from samerun.trials.outcome import Outcome
+from samerun.trials.privacy import Hider, seal
 from samerun.trials.reading import ends_in_nan, read_outcome
+from samerun.trials.reuse import Surroundings, was_cut_short
 from samerun.trials.setups import Setup
-from samerun.trials.store import DEFAULT_FOLDER, Record, RunFolder, Store
+from samerun.trials.store import DEFAULT_FOLDER, Store
 from samerun.trials.task import Task
 
 # One crash may be the seed's doing. This many, with no run finished, is a command that does not work.
@@ -28,12 +33,13 @@ _TICK_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class RunOptions:
-    """With `overlay`, what a Python process writes goes to its run's folder."""
+    """With `overlay`, what a run writes goes to its folder. `reuse_anyway` takes stored runs whatever has changed."""
 
     store: Path = DEFAULT_FOLDER
     overlay: bool = True
     max_seconds: float | None = None
     retry_failed: bool = False
+    reuse_anyway: bool = False
 
 
 @dataclass
@@ -52,7 +58,13 @@ class Runner:
         self._metric, self._executor, self._options = metric, executor, options or RunOptions()
         self._cwd = Path.cwd()
         self._store = Store(self._options.store)
-        self._inputs: dict[Path, dict[str, str]] = {}
+        variables = {**inherited(os.environ), **executor.preparation}
+        self._surroundings = Surroundings(variables, self._cwd, executor.is_remote)
+        self._taken: set[RunFolder] = set()
+        # What has changed since the stored runs: those that are made again, and those that are used anyway.
+        self.outdated_by: str | None = None
+        self._overlooked: str | None = None
+        self._has_format_1 = False
         self._names: dict[Path, str] = {}
         self._crashes: collections.Counter[Path] = collections.Counter()
         self._seconds: dict[str, list[float]] = collections.defaultdict(list)
@@ -102,6 +114,24 @@ class Runner:
             finally:
                 stop.set()
 
+    @property
+    def notes(self) -> list[str]:
+        """What the report should say about the stored runs."""
+        notes = []
+        if self.outdated_by:
+            notes.append(
+                f"Stored runs were made again, because {self.outdated_by} has changed. "
+                "Where a change cannot matter, --reuse-anyway keeps them."
+            )
+        if self._overlooked:
+            notes.append(f"Stored runs were used although {self._overlooked} has changed.")
+        if self._has_format_1:
+            notes.append(
+                "Some runs were stored by an earlier samerun, which noted no libraries, variables or files outside the "
+                f"project. If those have changed since, delete {self._store.root}."
+            )
+        return notes
+
     def seconds_left(self, setups: Sequence[Setup], seeds: int) -> float | None:
         """About how long until `seeds` more rounds are in. None before any run has finished."""
         known = [seconds for runs in self._seconds.values() for seconds in runs]
@@ -116,12 +146,13 @@ class Runner:
     ) -> _Attempt:
         folder, options = RunFolder(home / f"seed-{seed}"), self._options
         collect = self._metric.file and expand(self._metric.file, seed=seed)
-        if (record := folder.load()) and self._is_reusable(folder, record, seed, collect):
+        variables = self._surroundings.variable_digests(home, setup.at(seed).env)
+        if record := self._stored(folder, seed, collect, variables):
             stored: Future[Record | None] = Future()
             stored.set_result(record)
             return _Attempt(setup, seed, folder, stored, None)
         try:
-            folder.make_fresh()
+            claim = folder.make_fresh()
         except OSError as error:
             raise SamerunError(f"cannot make {folder.path}: {error.strerror}.") from None
         job = {**({"samerun.trials.reseed": {"seed": seed}} if setup.is_reseeded else {}), **setup.job}
@@ -136,15 +167,44 @@ class Runner:
             collect=collect,
             processes=setup.processes,
             configuration=setup.configuration(seed),
+            claim=claim,
+            variables=variables,
         )
         self._executor.open()
-        return _Attempt(setup, seed, folder, threads.submit(self._executor.run, task, stop), time.monotonic())
+        return _Attempt(setup, seed, folder, threads.submit(self._make, task, stop), time.monotonic())
 
-    def _is_reusable(self, folder: RunFolder, record: Record, seed: int, collect: str | None) -> bool:
-        if record.changed_inputs():
-            return False
+    def _make(self, task: Task, stop: threading.Event) -> Record | None:
+        try:
+            return self._executor.run(task, stop)
+        finally:
+            hider = Hider([str(task.command), *self._executor.preparation.values()], task.configuration.values())
+            for folder in (task.folder, *task.folder.earlier_attempts()):
+                seal(folder, hider)
+
+    def _stored(self, folder: RunFolder, seed: int, collect: str | None, variables: dict[str, str]) -> Record | None:
+        """Going back to an earlier library or variable finds the runs that were set aside."""
+        changes = []
+        for attempt in (folder, *folder.earlier_attempts()):
+            record = attempt.load()
+            if record and folder in self._taken:
+                return record
+            if record is None or not self._is_usable(attempt, record, seed, collect):
+                continue
+            if attempt != folder and (record.crash or record.variables is None):
+                continue
+            change = self._surroundings.change_since(record, variables)
+            if change is None or self._options.reuse_anyway:
+                self._overlooked = self._overlooked or change
+                if attempt != folder:
+                    folder.go_back_to(attempt)
+                return record
+            changes.append(change)
+        self.outdated_by = self.outdated_by or next(iter(changes), None)
+        return None
+
+    def _is_usable(self, folder: RunFolder, record: Record, seed: int, collect: str | None) -> bool:
         if record.crash:
-            return not self._options.retry_failed
+            return not (self._options.retry_failed or was_cut_short(record.crash, self._options.max_seconds))
         if collect and record.collected != collect:
             # The file may have been written outside the run's folder, when nobody was asking for it.
             return read_outcome(folder, record, seed, self._metric, True).status != "no-metric"
@@ -152,11 +212,15 @@ class Runner:
 
     def _finish(self, attempt: _Attempt) -> Outcome:
         record, folder, name = attempt.result.result(), attempt.folder, attempt.setup.name
-        assert record is not None
-        home = folder.path.parent
-        if changed := record.changed_inputs() or self._changed_since_start(home, record):
+        if record is None:
+            raise SamerunError(f"the run in {folder.path} was stopped from outside. Start the study again to go on.")
+        self._taken.add(folder)
+        self._has_format_1 |= record.variables is None
+        is_new = attempt.started is not None
+        is_checked = is_new or not self._options.reuse_anyway
+        if is_checked and (changed := self._surroundings.change_during_the_study(record, is_new)):
             raise SamerunError(
-                f"{changed[0]} changed during the study, so its runs would not be comparable. "
+                f"{changed} changed during the study, so its runs would not be comparable. "
                 "Start the study again: runs made with the old file will be replaced."
             )
         if attempt.started and self._executor.slots > 1 and folder.collected.exists():
@@ -166,12 +230,8 @@ class Runner:
                 "result. Put {out}/ before that path in the command, or use --jobs 1."
             )
         self._seconds[name].append(record.seconds)
-        outcome = read_outcome(folder, record, attempt.seed, self._metric, stored=attempt.started is None)
+        outcome = read_outcome(folder, record, attempt.seed, self._metric, stored=not is_new)
         return self._vetted(outcome, name, folder)
-
-    def _changed_since_start(self, home: Path, record: Record) -> list[str]:
-        known = self._inputs.setdefault(home, {})
-        return [path for path, content in record.inputs.items() if known.setdefault(path, content) != content]
 
     def _vetted(self, outcome: Outcome, name: str, folder: RunFolder) -> Outcome:
         """Stop at once if the setup cannot give the metric at all. A later failure is one run's, and is counted."""

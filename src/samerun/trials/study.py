@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samerun.errors import SamerunError
+from samerun.secrets import hide
 from samerun.trials.judge import Judgement, judge, require_valid_margin
 from samerun.trials.names import words
 from samerun.trials.outcome import Pair
@@ -61,6 +62,8 @@ def run_study(
         likely, longest = (runner.seconds_left(setups, seeds - len(pairs)) for seeds in (expected, max_runs))
         if likely is not None and longest is not None:
             text += f", {clock(likely)} to {clock(longest)} left" if expected < max_runs else f", {clock(likely)} left"
+        if runner.outdated_by:
+            text += f"; stored runs are made again, as {runner.outdated_by} has changed"
         progress(text, len(pairs) / expected)
 
     with contextlib.closing(runner.rounds(setups, trial_seeds(max_runs), tick)) as rounds:
@@ -79,7 +82,8 @@ def run_study(
         notes.append(f"The reference's `{names[0]}` was compared with the candidate's `{names[1]}`.")
     notes += dict.fromkeys(run.note for pair in pairs for run in pair if run.note)
     reseeded = tuple(setup.name for setup in setups if setup.is_reseeded)
-    return Study(names[0], (str(reference), str(candidate)), tuple(pairs), judgement, tuple(notes), reseeded)
+    labels = (hide(str(reference)), hide(str(candidate)))
+    return Study(names[0], labels, tuple(pairs), judgement, (*notes, *runner.notes), reseeded)
 
 
 def study_of_table(
@@ -88,7 +92,9 @@ def study_of_table(
     """Judge every run in a table, by the same method, so that rows may be added and the table judged again."""
     results = read_results(file, metric, reference, candidate)
     judgement = judge(results.pairs, margin)
-    return Study(results.metric, results.names, tuple(results.pairs), judgement, tuple(results.notes), from_table=True)
+    # A table may name its setups by their commands.
+    labels, notes = (hide(results.names[0]), hide(results.names[1])), tuple(map(hide, results.notes))
+    return Study(results.metric, labels, tuple(results.pairs), judgement, notes, from_table=True)
 
 
 def clock(seconds: float) -> str:

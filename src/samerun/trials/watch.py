@@ -1,27 +1,42 @@
-"""Note which of the project's files a run depends on, and keep it to its own port.
+"""Note which files and libraries a run depends on, and keep it to its own port.
 
-This runs inside the user's process. Each process appends lines of JSON to one file: `[path, digest]` for
-a file that it read, and `[path, null]` for one that it wrote.
+This runs inside the user's process. Each process appends lines of JSON to two files. The log has `[path, digest]`
+for a file that it read, and `[path, null]` for one that it wrote. The notes have `[path, kind]`, where the kind is
+"library", "folder" (many of its files were read), "listed", "absent" or "used" (read, and perhaps the run's own).
 """
 
+import collections
 import contextlib
 import hashlib
 import importlib.util
 import json
 import os
+import re
 import stat
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from samerun.inject.intercept import Call, Layer, intercept, original
 
-# Code and configuration are small and few. Of a data set's files, the first ones opened stand for the rest.
+LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+
+# Code and configuration are small and few. A data set's files are noted by their folders, so that the log stays short.
 _LARGEST_HASHED = 1 << 20
-_MOST_DATA_FILES = 200
-_LIBRARIES = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_MOST_DATA_FILES, _THEN_OF_EACH_FOLDER = 500, 2
+_EVENTS = frozenset({"open", "os.rename", "os.listdir", "os.scandir", "import", "ctypes.dlopen", "sqlite3.connect"})
+_IN_LIBRARY = tuple(f"/{name}/" for name in LIBRARY_FOLDERS)
+# What describes the machine, the commit or every installed package, and credentials, which are renewed as runs go on.
+_INCIDENTAL = re.compile(
+    r"^/(?:proc/|sys/|etc/[^/]*$|(?:var/)?run/secrets/)|\.(?:git|dist-info|egg-info|aws|azure|ssh|kube)/"
+    r"|/\.config/(?:gcloud|wandb)/|/(?:\.netrc|token|stored_tokens)$"
+)
+# These list every folder from which modules could come.
+_IMPORT_MACHINERY = ("importlib", "pkgutil", "pkg_resources")
+_OWN = f"{Path(__file__).parents[1]}/"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _open, _stat = original(os.open), original(os.stat)
 
@@ -43,8 +58,25 @@ def digest(path: str) -> str:
         return ""
 
 
+def changed_since(path: str, moment: int) -> bool:
+    try:
+        return bool(moment <= _stat(path).st_ctime_ns <= time.time_ns())
+    except (OSError, ValueError):
+        return False
+
+
+def is_incidental(path: str) -> bool:
+    return bool(_INCIDENTAL.search(path))
+
+
 def install(options: Mapping[str, Any]) -> None:
-    sys.addaudithook(_Watcher(options["roots"], options["ignored"], options["log"]))
+    watcher = _Watcher(options)
+    # A warm interpreter has imported its libraries already.
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(AttributeError, KeyError):
+            watcher("open", (object.__getattribute__(module, "__dict__")["__file__"], None, os.O_RDONLY))
+    watcher.note(os.path.realpath(sys.executable), "library")
+    sys.addaudithook(watcher)
     if port := options.get("port"):
 
         def on_own_port(call: Call, hostname: str, asked: int, *args: Any, **kwargs: Any) -> Any:
@@ -56,62 +88,107 @@ def install(options: Mapping[str, Any]) -> None:
 
 
 class _Watcher:
-    def __init__(self, roots: list[str], ignored: list[str], log: str) -> None:
-        self._roots = tuple(root.rstrip(os.sep) + os.sep for root in roots)
-        own = (str(Path(__file__).parents[1]), str(Path(os.__file__).parent), "/proc", "/sys", "/dev")
-        self._ignored = tuple(folder + os.sep for folder in (*ignored, *own))
-        self._log = log
-        self._seen: set[tuple[str, bool]] = set()
-        self._data_files = 0
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._log, self._notes, self._started = options["log"], options["notes"], options["started"]
+        self._ignored = (_OWN, *(f"{folder}/" for folder in options["ignored"]))
+        self._standard = f"{Path(os.__file__).parent}/"
+        self._seen: set[tuple[str, str | bool]] = set()
+        self._data_files: collections.Counter[str] = collections.Counter()
+        self._count = 0
+        self._caught_up_in = 0
         self._inside = threading.local()
 
     def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.rename") or getattr(self._inside, "now", False):
+        if event not in _EVENTS or getattr(self._inside, "now", False):
             return
         self._inside.now = True
         try:
             with contextlib.suppress(OSError, TypeError, ValueError):
-                if event == "os.rename":
-                    self._note(arguments[1], written=True)
+                name = arguments[1] if event in ("os.rename", "import") else arguments[0]
+                if event in ("os.listdir", "os.scandir"):
+                    self._note_listing("." if name is None else name)
+                elif event == "sqlite3.connect":
+                    self.note(os.path.abspath(os.fsdecode(name)), "used")  # noqa: PTH100
                 else:
-                    self._note(arguments[0], written=bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
+                    opens_to_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+                    self._note_file(name, written=event == "os.rename" or bool(opens_to_write))
         finally:
             self._inside.now = False
 
-    def _note(self, name: Any, written: bool) -> None:
+    def note(self, path: str, kind: str) -> None:
+        if (path, kind) not in self._seen:
+            self._seen.add((path, kind))
+            _append(self._notes, [path, kind])
+
+    def _is_ignored(self, path: str) -> bool:
+        return path.startswith(self._ignored) or is_incidental(path)
+
+    def _note_listing(self, name: Any) -> None:
+        folder = os.path.abspath(os.fsdecode(name)).rstrip("/") + "/"  # noqa: PTH100
+        frame = sys._getframe()
+        while frame.f_back and frame.f_code.co_filename.startswith(_OWN):
+            frame = frame.f_back
+        is_import = any(part in frame.f_code.co_filename for part in _IMPORT_MACHINERY)
+        is_installed = folder.startswith(self._standard) or any(part in folder for part in _IN_LIBRARY)
+        if not (is_import or is_installed or self._is_ignored(folder)):
+            self.note(folder, "listed")
+
+    def _note_file(self, name: Any, written: bool) -> None:
         path = os.path.abspath(os.fsdecode(name))  # noqa: PTH100
         if "__pycache__" in path:
             if written:
                 return
             path = importlib.util.source_from_cache(path)
-        is_code = path.endswith(".py")
-        # The user's own package may be installed from anywhere, as an editable one is.
-        if not (is_code or path.startswith(self._roots)) or path.startswith(self._ignored):
+        if (path, written) in self._seen or self._is_ignored(path):
             return
-        if (path, written) in self._seen or any(part in path for part in _LIBRARIES):
-            return
-        if not (is_code or written) and self._data_files >= _MOST_DATA_FILES:
-            return
-        self._seen.add((path, written))
-        content = None if written else digest(path)
-        if content == "":
-            return
-        self._data_files += not (is_code or written)
-        descriptor = _open(self._log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
-        try:
-            os.write(descriptor, json.dumps([path, content]).encode() + b"\n")
-        finally:
-            os.close(descriptor)
+        folder = path.rpartition("/")[0] + "/"
+        if any(part in path for part in _IN_LIBRARY):
+            if not written:
+                self.note(path if folder.endswith(_IN_LIBRARY) else folder, "library")
+        elif not path.startswith(self._standard) and (written or path.endswith(".py") or self._has_room(path, folder)):
+            self._seen.add((path, written))
+            if not written and not path.endswith(".py") and changed_since(path, self._started):
+                self.note(path, "used")
+            elif (content := None if written else digest(path)) == "":
+                self.note(path, "absent")
+            else:
+                _append(self._log, [path, content])
+
+    def _has_room(self, path: str, folder: str) -> bool:
+        if self._caught_up_in != os.getpid():
+            # Loaders start new workers in each epoch, which need not note all that again.
+            self._caught_up_in = os.getpid()
+            for noted, kind in read_lines(Path(self._notes)):
+                self._seen.add((noted, kind))
+            read = {noted for noted, content in read_lines(Path(self._log)) if content and not noted.endswith(".py")}
+            self._seen.update((noted, False) for noted in read)
+            self._count = max(self._count, len(read))
+        if (path, False) in self._seen or (folder, "folder") in self._seen:
+            return False
+        self._count += 1
+        self._data_files[folder] += self._count > _MOST_DATA_FILES
+        if self._data_files[folder] > _THEN_OF_EACH_FOLDER:
+            self.note(folder, "folder")
+        return self._data_files[folder] <= _THEN_OF_EACH_FOLDER
+
+
+def _append(file: str, line: list[str | None]) -> None:
+    descriptor = _open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, json.dumps(line).encode() + b"\n")
+    finally:
+        os.close(descriptor)
+
+
+def read_lines(file: Path) -> Iterator[tuple[str, Any]]:
+    for line in file.read_text().splitlines() if file.exists() else []:
+        with contextlib.suppress(ValueError):
+            path, said = json.loads(line)
+            yield path, said
 
 
 def read_inputs(log: Path) -> dict[str, str]:
     """The files that a run's processes read and none of them wrote, with their digests."""
-    inputs, written = {}, set()
-    for line in log.read_text().splitlines() if log.exists() else []:
-        with contextlib.suppress(ValueError):
-            path, content = json.loads(line)
-            if content is None:
-                written.add(path)
-            else:
-                inputs[path] = content
-    return {path: content for path, content in inputs.items() if path not in written}
+    lines = list(read_lines(log))
+    written = {path for path, content in lines if content is None}
+    return {path: content for path, content in lines if path not in written}

@@ -1,12 +1,12 @@
 """Where runs are made: this machine, Ray or SLURM."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from samerun.errors import SamerunError
+from samerun.trials.folders import Record
 from samerun.trials.setups import Setup
-from samerun.trials.store import Record
 from samerun.trials.task import Task
 
 Place = Literal["local", "ray", "slurm"]
@@ -16,7 +16,11 @@ _CLUSTER_JOBS = 10
 
 
 class Executor(Protocol):
+    """`preparation` is what sets a run up besides its command, by the flag that gave it."""
+
     slots: int
+    is_remote: bool
+    preparation: dict[str, str]
 
     def open(self) -> None:
         """Called before each run, from the main thread. A study that is all in the store never calls it."""
@@ -35,7 +39,7 @@ def make_executor(
     cores: int | None = None,
     gpus: int | None = None,
     warm: bool = False,
-    slurm: Mapping[str, str] | None = None,
+    slurm: Sequence[tuple[str, str]] = (),
 ) -> Executor:
     """`jobs` is the number of runs at once, and `cores` and `gpus` are each run's. None lets samerun choose."""
     for flag, value, least in (("--jobs", jobs, 1), ("--cores", cores, 1), ("--gpus", gpus, 0)):
@@ -55,4 +59,4 @@ def make_executor(
         return RayExecutor(jobs or _CLUSTER_JOBS, cores, gpus or 0)
     from samerun.trials.executors.on_slurm import SlurmExecutor
 
-    return SlurmExecutor(jobs or _CLUSTER_JOBS, cores, gpus or 0, slurm or {})
+    return SlurmExecutor(jobs or _CLUSTER_JOBS, cores, gpus or 0, slurm)

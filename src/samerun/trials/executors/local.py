@@ -11,8 +11,8 @@ from typing import NamedTuple
 from samerun.errors import SamerunError
 from samerun.launch import Launcher
 from samerun.launch.ranks import has_gpu
+from samerun.trials.folders import Record
 from samerun.trials.setups import Setup
-from samerun.trials.store import Record
 from samerun.trials.task import Task, perform
 
 # Nothing says how much memory a run needs.
@@ -56,8 +56,11 @@ def _visible_gpus() -> list[str]:
 class LocalExecutor:
     """A warm interpreter saves each run its imports, but gives all of a rank's runs one hash seed."""
 
+    is_remote = False
+
     def __init__(self, shares: Sequence[Share], warm: bool = False) -> None:
         self.slots = len(shares)
+        self.preparation: dict[str, str] = {}
         self._free: queue.SimpleQueue[Share] = queue.SimpleQueue()
         for share in shares:
             self._free.put(share)

@@ -3,31 +3,47 @@
 import importlib.util
 import logging
 import os
+import re
 import threading
+import urllib.parse
 from typing import Any
 from unittest import mock
 
 from samerun.errors import SamerunError
-from samerun.trials.store import Record
+from samerun.trials.folders import Record
 from samerun.trials.task import Task, perform_alone
 
 # The second keeps an instance on the loopback address, on Linux too. Ray reads it when it is imported.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OF_A_NODE = re.compile(
+    r"HOSTNAME|TMPDIR|XDG_RUNTIME_DIR|RAY_(?:JOB|RAYLET)_.*|(?:SLURM|SLURMD|KUBERNETES)_.*|.*_VISIBLE_[A-Z]+"
+)
 _POLL_SECONDS = 0.2
 
 
 class RayExecutor:
+    is_remote = True
+
     def __init__(self, slots: int, cores: int | None, gpus: int) -> None:
         if importlib.util.find_spec("ray") is None:
             raise SamerunError("`--on ray` needs Ray: pip install 'samerun[ray]'")
         self.slots, self._cores, self._gpus = slots, cores, gpus
+        self.preparation: dict[str, str] = {}
+        # A cluster's workers have the variables that their node was started with.
+        self._exported = {name: value for name, value in os.environ.items() if not _OF_A_NODE.fullmatch(name)}
         self._ray: Any = None
         self._is_private = self._connected_here = False
 
     def open(self) -> None:
         if self._ray is not None:
             return
-        address = os.environ.get("RAY_ADDRESS", "local")
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        if address.lower().startswith(("http://", "https://")):
+            host = urllib.parse.urlsplit(address).hostname
+            raise SamerunError(
+                f"RAY_ADDRESS is {address}, the dashboard, which takes whole jobs and not tasks. Set it to `auto` or "
+                f"{host}:6379 on a node of the cluster, or else to ray://{host}:10001."
+            )
         with mock.patch.dict(os.environ, _PRIVATE if address == "local" else {}):
             import ray
 
@@ -37,7 +53,7 @@ class RayExecutor:
                         _start_private(ray)
                     else:
                         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-                except (ConnectionError, ValueError) as error:
+                except (ImportError, OSError, RuntimeError, ValueError) as error:
                     raise SamerunError(f"cannot reach Ray at {address!r}: {error}") from None
                 self._is_private, self._connected_here = address == "local", True
         self._ray = ray
@@ -51,7 +67,7 @@ class RayExecutor:
             if self._gpus > resources.get("GPU", 0):
                 raise SamerunError(f"--gpus is {self._gpus}, and Ray found {resources.get('GPU', 0):g} GPUs here.")
         remote = ray.remote(num_cpus=cores, num_gpus=self._gpus, max_retries=0)(_perform)
-        result = remote.remote(task.with_cores(cores))
+        result = remote.remote(task.with_cores(cores), self._exported, self._gpus)
         while not ray.wait([result], timeout=_POLL_SECONDS)[0]:
             if stop.is_set():
                 ray.cancel(result, force=True)
@@ -69,8 +85,10 @@ class RayExecutor:
         self._ray, self._connected_here = None, False
 
 
-def _perform(task: Task) -> Record | None:
-    return perform_alone(task)
+def _perform(task: Task, exported: dict[str, str], gpus: int) -> Record | None:
+    # Ray hides the GPUs that are not a task's only from a task that has some.
+    hidden = {} if gpus else {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    return perform_alone(task, {**os.environ, **exported, **hidden}, threading.Event())
 
 
 def _start_private(ray: Any) -> None:

@@ -2,37 +2,56 @@
 
 import importlib.util
 import math
+import os
+import re
+import shlex
 import shutil
+import signal
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from samerun.errors import SamerunError
-from samerun.trials.store import Record
+from samerun.trials.folders import Record
 from samerun.trials.task import Task, perform_alone
 
 # submitit's own default of five minutes would end most training runs.
 _DEFAULT_MINUTES = 24 * 60
 _SPARE_MINUTES = 5
-_PORTABLE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
-_POLL_SECONDS = 0.2
+_PORTABLE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "stderr_to_stdout")
+_LINES, _SWITCHES = ("setup", "teardown"), ("exclusive", "use_srun", "stderr_to_stdout")
+_SEVERAL_TASKS = ("nodes", "tasks_per_node", "ntasks_per_node")
+_POLL_SECONDS, _ACCOUNTING_SECONDS = 0.2, 2.0
+# How long a job that was told to end may take to be queued again. SLURM's default wait before it kills one is 30.
+_REQUEUE_SECONDS = 180
+_QUEUED = ("PENDING", "REQUEUED")
+_INTERRUPTED = "interrupted"
+# With these, Lightning and many scripts take it that SLURM has started their ranks, and start none of their own.
+_OF_THE_JOB = re.compile(r"(?:SLURM|SLURMD|SRUN|SUBMITIT|PMI|PMIX|OMPI_COMM_WORLD)_.*")
+_RESOURCES = re.compile(r"SLURM_(?:CONF|TMPDIR|CPUS_.*|MEM_.*|GPUS.*)")
 
 
 class SlurmExecutor:
     """`options` are submitit's, such as `partition`. `cluster=local` runs the same jobs here, without SLURM."""
 
-    def __init__(self, slots: int, cores: int | None, gpus: int, options: Mapping[str, str]) -> None:
+    is_remote = True
+
+    def __init__(self, slots: int, cores: int | None, gpus: int, options: Sequence[tuple[str, str]]) -> None:
         if importlib.util.find_spec("submitit") is None:
             raise SamerunError("`--on slurm` needs submitit: pip install 'samerun[slurm]'")
         self.slots, self._cores, self._gpus = slots, cores, gpus
-        named = {name.replace("-", "_").removeprefix("slurm_"): value for name, value in options.items()}
+        named = _typed(options)
+        self.preparation = {"--slurm setup": "\n".join(named["setup"])} if "setup" in named else {}
         self._cluster = named.pop("cluster", "slurm")
         if self._cluster not in ("slurm", "local"):
             raise SamerunError(f"--slurm cluster is `slurm` or `local`, not {self._cluster!r}.")
-        self._options = {
-            name if name in _PORTABLE else f"slurm_{name}": int(value) if value.isdecimal() else value
-            for name, value in named.items()
-        }
+        if several := [name for name in _SEVERAL_TASKS if named.get(name, 1) != 1]:
+            raise SamerunError(f"--slurm {several[0]}: a run is one task on one node, and starts its own ranks.")
+        self._options = {name if name in _PORTABLE else f"slurm_{name}": value for name, value in named.items()}
+        if self._cluster == "local" and "setup" in named:
+            self._options["local_setup"] = named["setup"]
 
     def open(self) -> None:
         if self._cluster == "slurm" and not shutil.which("sbatch"):
@@ -41,15 +60,18 @@ class SlurmExecutor:
     def run(self, task: Task, stop: threading.Event) -> Record | None:
         import submitit
 
-        job = self._submit(submitit, task)
-        while not job.done():
-            if stop.wait(_POLL_SECONDS):
-                job.cancel(check=False)
+        job, mark = self._submit(submitit, task), task.folder.slurm / _INTERRUPTED
+        if not _wait(job, mark, stop):
+            job.cancel(check=False)
+            if stop.is_set():
                 return None
+        if mark.exists():
+            raise SamerunError(f"job {job.job_id} was ended by SLURM ({job.state}). Start the study again to go on.")
         try:
             record: Record | None = job.result()
         except (submitit.core.utils.UncompletedJobError, submitit.core.utils.FailedJobError) as error:
-            raise SamerunError(f"job {job.job_id} was lost. Start the study again to go on.\n{error}") from None
+            told = task.hider.text(str(error))
+            raise SamerunError(f"job {job.job_id} was lost. Start the study again to go on.\n{told}") from None
         return record
 
     def close(self) -> None:
@@ -59,11 +81,64 @@ class SlurmExecutor:
         cores = self._cores or task.processes or 1
         minutes = math.ceil(task.max_seconds / 60) + _SPARE_MINUTES if task.max_seconds else _DEFAULT_MINUTES
         defaults = {"name": "samerun", "timeout_min": minutes, "cpus_per_task": cores}
-        executor = submitit.AutoExecutor(task.folder.path / "slurm", cluster=self._cluster)
         try:
+            executor = submitit.AutoExecutor(task.folder.slurm, cluster=self._cluster)
             executor.update_parameters(
                 **defaults | ({"gpus_per_node": self._gpus} if self._gpus else {}) | self._options
             )
-            return executor.submit(perform_alone, task.with_cores(cores))
-        except (AssertionError, NameError, ValueError, submitit.core.utils.FailedJobError) as error:
+            return executor.submit(_perform, task.with_cores(cores))
+        except (AssertionError, NameError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise SamerunError(f"submitit could not submit a run: {error}") from None
+
+
+def _typed(options: Sequence[tuple[str, str]]) -> dict[str, Any]:
+    """A command line has only text, where submitit wants lists, switches and numbers."""
+    named: dict[str, Any] = {}
+    for given, text in options:
+        name = given.strip().lstrip("-").replace("-", "_").removeprefix("slurm_")
+        try:
+            if name in _LINES or name == "srun_args":
+                named.setdefault(name, []).extend([text] if name in _LINES else shlex.split(text))
+            elif name == "additional_parameters":
+                option, separator, value = text.lstrip("-").partition("=")
+                named.setdefault(name, {})[option] = value if separator else True
+            elif name in _SWITCHES and text.lower() in ("true", "yes", "1", "false", "no", "0"):
+                is_on = text.lower() in ("true", "yes", "1")
+                named[name] = None if name == "exclusive" and not is_on else is_on
+            else:
+                is_count = re.fullmatch(r"0|[1-9][0-9]*", text)
+                named[name] = int(text) if is_count else float(text) if name == "mem_gb" else text
+        except ValueError as error:
+            raise SamerunError(f"--slurm {given}: {error}.") from None
+    return named
+
+
+def _wait(job: Any, mark: Path, stop: threading.Event) -> bool:
+    """False if the job has not ended by itself. submitit alone would wait forever for one that was preempted."""
+    hopeful = time.monotonic()
+    while True:
+        # Accounting is asked often only for the moment in which an interrupted job's fate is open.
+        is_open = mark.exists() and job.state not in _QUEUED
+        if job.done(force_check=is_open):
+            return True
+        if not is_open:
+            hopeful = time.monotonic()
+        pause = _ACCOUNTING_SECONDS if is_open else _POLL_SECONDS
+        if stop.wait(pause) or time.monotonic() - hopeful > _REQUEUE_SECONDS:
+            return False
+
+
+def _perform(task: Task) -> Record | None:
+    """In the job. submitit ignores SIGTERM, so the command's death would pass for a crash of its own."""
+    stop, mark = threading.Event(), task.folder.slurm / _INTERRUPTED
+    # Through a thread, since the handler may interrupt this one while it holds the event's lock.
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop.set).start())
+    mark.unlink(missing_ok=True)
+    kept = {k: v for k, v in os.environ.items() if not _OF_THE_JOB.fullmatch(k) or _RESOURCES.fullmatch(k)}
+    record = perform_alone(task, kept, stop)
+    if record is None and stop.is_set():
+        # With no result, the study goes on waiting if SLURM queues the job again.
+        if task.folder.is_claimed_by(task.claim):
+            mark.touch()
+        raise SystemExit(128 + signal.SIGTERM)
+    return record
