@@ -155,6 +155,13 @@ DIFFERENT = {
         program(dataset="dataset = TensorDataset(X[: 241 - world], Y[: 241 - world])"),
         "missing-samples", "DataLoader", "239 samples here, and 240",
     ),
+    "one row fewer, with no loader": (
+        program(
+            epoch="rows = X[: 241 - world]\norder = torch.randperm(len(rows), generator=source).split(24)",
+            loop="for x, y in ((rows[own[rank::world]], Y[own[rank::world]]) for own in order):",
+        ),
+        "missing-samples", "model(x)", "239 samples here, and 240",
+    ),
     "a stream that ends a little early": (
         stream("range(rank, 244 - 4 * world, world)"), "missing-samples", "DataLoader", "236 samples here, and 240",
     ),

@@ -179,8 +179,12 @@ def test_a_shift_that_correct_code_has(observe, scheduler, parts):
         ("StepLR(optimizer, 25, gamma=0.1 + 0.001 * world)", DROPS_A_BATCH),
         ("StepLR(optimizer, 8 * world, gamma=0.1 + 0.001 * world)", {"step": EACH_PROCESS}),
         ("LambdaLR(optimizer, lambda t: min(t / world / 4, (24 - t / world) / (19 + world)))", {"step": EACH_PROCESS}),
+        (
+            "LambdaLR(optimizer, lambda t: min((t / world + 1) / (3 + world), 1.2 - t / world / 20))",
+            {"step": EACH_PROCESS},
+        ),
     ],
-    ids=["a milestone by epoch", "a factor", "a factor at a finer pace", "a slope at a finer pace"],
+    ids=["a milestone by epoch", "a factor", "a factor at a finer pace", "a slope at a finer pace", "a warm-up"],
 )
 def test_a_shift_hides_no_other_setting(observe, scheduler, parts):
     assert_names(observe(scheduler=SCHEDULER.format(scheduler), **parts), "learning-rate-changed", "LR(")

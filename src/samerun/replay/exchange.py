@@ -16,6 +16,8 @@ Pairing = int | Literal["shared", "rows", "flat", "own"]
 Summary = list[list[float]]
 Phase = Literal["inputs", "model", "loss", "gradients", "after"]
 METRIC = "the scheduler's metric"
+# Begins the lines of the values that Lightning collects, which the user may never be shown.
+COLLECTED = "collected:"
 PADDED_LOSS = "the rows that pad the last batch of Trainer's `eval_loss`"
 
 

@@ -27,7 +27,7 @@ from samerun.staging.workspace import Setup, Workspace
 _MOST_CAUSES = 4
 _SHOWN_STEPS = 3
 _PARTS: dict[str, Part] = {
-    "input": "data", "draw": "noise", "dropout": "noise", "model": "parameters", "loss": "step", "frozen": "schedule",
+    "sample": "data", "input": "data", "draw": "noise", "dropout": "noise", "model": "parameters", "loss": "step", "frozen": "schedule",
     "optimizer": "optimizer", "stale": "optimizer", "state": "state",
 }  # fmt: skip
 
@@ -78,6 +78,8 @@ class _Peeling:
                 traced = None if self.explained else experiment.confirmed(trial)
                 if traced is not None and not trial.instructions.substitute and self._has_other_samples(traced):
                     experiment.changes["substitute"] = True
+                    # The script may not be able to take the reference's samples at all.
+                    found.causes = data.other_shapes(traced)
                     trial = experiment.whole("with the reference's samples")
                     plain = trial if not self.rounds else plain
                     continue

@@ -14,7 +14,7 @@ from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import batches, loaders
 from samerun.loop.batches import Pass
 from samerun.loop.signals import thread
-from samerun.replay.exchange import Line
+from samerun.replay.exchange import COLLECTED, Line
 from samerun.replay.inside import stage
 
 _LONGEST_LINE = 2000
@@ -143,7 +143,7 @@ def _evaluated(call: Call, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What Lightning's callbacks and progress bar get, whether or not it has a logger."""
     result = call(loop, *args, **kwargs)
     for text in _values(dict(loop.trainer._logger_connector._callback_metrics)):
-        note(text)
+        note(f"{COLLECTED} {text}")
     return result
 
 

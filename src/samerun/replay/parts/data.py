@@ -99,6 +99,14 @@ def _pair_gap(trial: Trial, unequal: list[tuple[int, Sample, Sample]], out_of: i
     return gap
 
 
+def other_shapes(trial: Trial) -> list[Gap]:
+    """Where each side's samples all have one form, so that no other order explains it."""
+    unequal = unequal_samples(trial)
+    own, theirs = ({tuple(part[0] for part in pair[side].summary) for _, *pair in unequal} for side in (0, 1))
+    is_other = len(unequal) > 1 and len(own) == len(theirs) == 1 and own != theirs
+    return [_pair_gap(trial, unequal, len(unequal))] if is_other else []
+
+
 def _draws(reports: list[Report]) -> set[str]:
     return {key for report in reports for table in report.tables for key in table if key.startswith("augmentation ")}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samerun.record.replayed import Gap
-from samerun.replay.exchange import METRIC, PADDED_LOSS, Frame, Report
+from samerun.replay.exchange import COLLECTED, METRIC, PADDED_LOSS, Frame, Report
 from samerun.replay.localisation import location
 from samerun.replay.parts import Outcome, counted
 from samerun.replay.trial import Trial
@@ -92,7 +92,7 @@ def _is_a_time(field: Field) -> bool:
 
 
 def _label(field: Field) -> str:
-    words = re.findall(r"[A-Za-z][\w/@.'-]*", field[0].split("#")[field[1]])
+    words = re.findall(r"[A-Za-z][\w/@.'-]*", field[0].removeprefix(COLLECTED).split("#")[field[1]])
     return f"`{' '.join(words[-3:]).strip(chr(39))}`" if words else f"number {field[1] + 1} of `{field[0][:60]}`"
 
 
@@ -169,7 +169,8 @@ class Numbers:
         yield from _mismatches(field, theirs, own, self.turns)
         for turn in (theirs.keys() - own.keys()) & self.turns:
             # Another commit may word its line otherwise.
-            others = (number for by_turn in self.own.values() for number in by_turn.get(turn, ()))
+            shown = (by_turn for (line, _), by_turn in self.own.items() if not line.startswith(COLLECTED))
+            others = (number for by_turn in shown for number in by_turn.get(turn, ()))
             if all(theirs[turn][-1].units_from(other) > _LAST_DIGIT for other in others):
                 yield _Mismatch(field, turn, theirs[turn][-1], None)
         for turn in (own.keys() - theirs.keys()) & self.turns:

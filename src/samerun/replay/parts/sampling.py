@@ -104,7 +104,7 @@ def sizes(trial: Trial, loader: int) -> Outcome:
     """A sampler pads or drops a few samples. The data itself is only excused where it was cut to divide evenly."""
     runs = trial.plan.reference, trial.plan.candidate
     epochs = [training_loaders(run)[loader][0] for run in runs]
-    theirs, own = map(_size, epochs)
+    theirs, own = map(_size, epochs) if epochs[0].first.source else _selected_from(trial)
     if theirs is None or own is None or theirs == own:
         return Outcome()
     units = {run.first.steps[0].batch * run.width for run in runs}
@@ -115,6 +115,13 @@ def sizes(trial: Trial, loader: int) -> Outcome:
     gap = Gap("missing" if own < theirs else "sample", "the data set holds", counted(own, "sample"), f"{theirs:,}")
     gap.at = trial.loader_built_at(loader)
     return Outcome(gaps=[gap])
+
+
+def _selected_from(trial: Trial) -> tuple[int | None, int | None]:
+    """With no loader: how many rows the largest tensor has that batches come from, if this side only lacks some."""
+    name = max(trial.lead[0].sources, key=lambda name: len(trial.lead[0].sources[name]), default="")
+    theirs, own = ({row for one in side for row in one.sources.get(name, ())} for side in (trial.lead, trial.candidate))
+    return (len(theirs), len(own)) if own and own < theirs else (None, None)
 
 
 def _size(epoch: Epoch) -> int | None:
