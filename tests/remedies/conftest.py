@@ -15,7 +15,8 @@ def train(warm_launcher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     numbers = itertools.count()
 
-    def run(source, *args, n=2, cured=True, job=None, **options):
+    def run(source, *args, n=2, cured=True, job=None, like=None, **options):
+        options = json.loads((like / "remedies.json").read_text()) if like else options
         (tmp_path / "train.py").write_text(textwrap.dedent(source))
         logs = tmp_path / f"logs-{next(numbers)}"
         (logs / "notes").mkdir(parents=True)

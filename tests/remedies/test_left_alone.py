@@ -1,93 +1,94 @@
-"""What ranks must share stays shared, what cannot be keyed still differs, and what may be meant is not touched."""
+"""Correct scripts stay correct under the cure, and it says what it leaves alone."""
 
-DRAWS = """
+from pathlib import Path
+
+from verdicts import alarms, assert_clean
+
+GENERATED = Path(__file__).with_name("correct_scripts.py").read_text()
+
+UNKNOWN = """
     import json, random
     import numpy as np, torch, torch.distributed as dist
     from torch import nn
-    from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+    from torch.utils.data import DataLoader, DistributedSampler
 
     dist.init_process_group("gloo")
-    rank = dist.get_rank()
+    rank, world = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(1), random.seed(1), np.random.seed(1)
-    seen = {}
-    def note(name, value):
-        seen.setdefault(name, []).append(value.tolist() if hasattr(value, "tolist") else value)
-
-    class Synthetic(Dataset):
-        def __len__(self):
-            return 16
-        def __getitem__(self, index):
-            return torch.randn(3, generator=torch.Generator().manual_seed(index)), index
-
-    class Cropped(Dataset):
-        def __len__(self):
-            return 4
-        def __getitem__(self, index):
-            return crops.random()
+    rows = torch.randn(32, 6, generator=torch.Generator().manual_seed(0))
+    seen = {"sizes": [], "layers": [], "masks": [], "noise": [], "order": []}
 
     def collate(samples):
-        rows = torch.stack([row for row, _ in samples])
-        return rows, [index for _, index in samples], random.random(), torch.rand(rows.shape)
+        seen["sizes"].append([random.choice(range(1000)) for _ in range(2)])
+        masks = torch.rand(len(samples), 6)
+        return torch.stack(samples), masks
 
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer, self.recurrent = nn.Linear(3, 4), nn.GRU(4, 8, 2, dropout=0.5, batch_first=True)
-        def forward(self, x):
-            note("layer to drop", torch.rand([]))
-            with torch.random.fork_rng():
-                note("rewound", nn.functional.dropout(torch.ones(len(x), 32)))
-            note("dropout", nn.functional.dropout(torch.ones(len(x), 32)))
-            note("recurrent", self.recurrent(torch.ones(len(x), 2, 4))[0])
-            return self.recurrent(self.layer(x)[:, None])[0]
-
-    model = nn.parallel.DistributedDataParallel(Net())
-    own = nn.Parameter(torch.full((5,), float(rank)))
-    head = nn.ParameterList([own])
-    optimizer = torch.optim.SGD([*model.parameters(), own], 0.0)
-    loader = DataLoader(Synthetic(), 4, sampler=DistributedSampler(Synthetic()), collate_fn=collate)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(6, 6))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loader = DataLoader(rows, 8 // world, sampler=DistributedSampler(rows, shuffle=False), collate_fn=collate)
     for epoch in range(2):
-        loader.sampler.set_epoch(epoch)
-        note("order", list(loader.sampler))
-        for x, indices, size, masks in loader:
-            note("size in collate", size), note("masks in collate", masks)
-            note("samples", [[index, row] for index, row in zip(indices, x.tolist())])
-            note("size", random.choice(range(1000)))
-            note("permutation", torch.randperm(4))
-            note("global noise", torch.randn(2 * len(x), 3))
-            note("numpy", np.random.normal(size=(len(x), 2)))
-            note("gamma", torch.distributions.Gamma(torch.ones(len(x)), 1.0).sample())
-            (model(x).sum() + own.square().sum()).backward()
-            note("gradient noise", torch.randn_like(model.module.layer.weight.grad))
+        for x, masks in loader:
+            noise = np.random.normal(size=(len(x), 6)).astype("float32")
+            seen["layers"].append(torch.rand(4).tolist())
+            seen["masks"].append(masks.tolist()), seen["noise"].append(noise.tolist())
+            optimizer.zero_grad()
+            (model(x * masks + torch.from_numpy(noise)) - x).square().mean().backward()
             optimizer.step()
-        crops = random.Random(5)
-        with torch.no_grad():
-            note("validation", torch.cat(list(DataLoader(Cropped(), 2))))
-    for (x,) in DataLoader(torch.utils.data.TensorDataset(torch.randn(8, 3) + rank), 4):
-        note("own data set", torch.randn(len(x), 3))
-        model(x).sum().backward()
+    print("RESULT", json.dumps({**seen, "weights": model.module.weight.flatten().tolist()}), flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+COMPILED = """
+    import json, torch, torch.distributed as dist
+    from torch import nn
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(1)
+    rows, graphs = torch.randn(48, 6), []
+    net = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.5), nn.Linear(16, 6))
+    compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+    model = nn.parallel.DistributedDataParallel(compiled)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    noises = []
+    for x in DataLoader(rows, 8 // dist.get_world_size(), sampler=DistributedSampler(rows)):
+        noises.append(torch.randn_like(x))
+        optimizer.zero_grad()
+        (model(x + noises[-1]) - x).square().mean().backward()
         optimizer.step()
-    note("own weights", own)
-    print("RESULT", json.dumps(seen), flush=True)
+    print("RESULT", json.dumps({"graphs": len(graphs), "noise": noises[0].tolist()}), flush=True)
     dist.barrier()
     dist.destroy_process_group()
 """
 
 
-def test_only_the_draws_for_samples_change(train):
-    (first, second), said = train(DRAWS)
-    (plain, _), _ = train(DRAWS, cured=False)
-    for name in ("layer to drop", "size", "size in collate", "permutation", "global noise", "gradient noise"):
-        assert first[name] == second[name], name
-        assert first[name][0] != first[name][2], name
-    for name in ("dropout", "recurrent", "numpy", "gamma", "masks in collate", "own data set"):
-        assert all(one != other for one, other in zip(first[name], second[name], strict=True)), name
-        assert first[name][0] != first[name][1], name
-    assert first["rewound"] == first["dropout"]
-    for name in ("order", "samples", "validation"):
-        assert first[name] == plain[name], name
-    assert (first["own weights"], second["own weights"]) == ([[0.0] * 5], [[1.0] * 5])
-    assert "`gru` at train.py" in said
-    assert "cannot be keyed by sample" in said
-    assert "unsynced" not in said
-    assert "repeated-order" not in said
+def test_generated_correct_scripts_keep_their_invariants(train):
+    assert train(GENERATED, "3", "44", cured=False)[0] == [[], []]
+    assert train(GENERATED, "3", "44")[0] == [[], []]
+
+
+def test_what_a_run_cannot_show_waits_for_a_check(check_script, train, tmp_path):
+    cured, said = train(UNKNOWN)
+    assert cured == train(UNKNOWN, cured=False)[0]
+    for draw in ("`choice` at train.py:14", "`rand` at train.py:15", "`normal` at train.py:23"):
+        assert f"{draw} is left alone" in said
+
+    result = check_script(UNKNOWN, fix=True, replay=False, keep=tmp_path / "kept")
+    assert_clean(result)
+    assert "removed shared-noise, shared-augmentation" in result.notices[0]
+    (first, second), _ = train(UNKNOWN, like=tmp_path / "kept")
+    assert (first["sizes"], first["layers"]) == (second["sizes"], second["layers"])
+    assert all(
+        one != other for name in ("masks", "noise") for one, other in zip(first[name], second[name], strict=True)
+    )
+
+
+def test_compiled_code_stays_compiled_and_a_check_promises_no_cure_for_it(check_script, train):
+    (first, second), said = train(COMPILED)
+    assert first["graphs"] == 1
+    assert first["noise"] != second["noise"]
+    assert "no remedy reaches a draw inside `torch.compile`" in said
+    result = check_script(COMPILED, fix=True, replay=False)
+    assert alarms(result) == ["shared-noise"]
+    assert "dropout masks" in result.findings[0].message

@@ -48,8 +48,8 @@ SCRIPT = """
     rates = []
     optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
     for epoch in range(2):
-        sampler.set_epoch(0 if "order" in faults else epoch)
-        if "reseeded" in faults:
+        sampler.set_epoch(0 if "order" in faults and world > 1 else epoch)
+        if "reseeded" in faults and world > 1:
             torch.manual_seed(5)
         for x in loader:
             optimizer.zero_grad()
@@ -83,6 +83,8 @@ def test_causes_that_hide_one_another_are_all_cured_and_the_cure_can_be_kept(che
     assert "dropout (on, keyed by sample)" in result.proof["neutralised"]
 
     kept = json.loads((tmp_path / "kept" / "remedies.json").read_text())
+    # The reference's order comes from its epochs, and the cured one from the steps.
+    faults = tuple(fault for fault in faults if fault != "order")
     (alone,), said = train(SCRIPT, *faults, n=1, **kept)
     assert "measured on 2 processes and this run has 1" in said
     assert all(apart(alone, rank) < 1e-5 for rank in train(SCRIPT, *faults, **kept)[0])
@@ -96,6 +98,18 @@ def test_other_forms_of_a_cause(check_script, fault, code):
     result = check_script(SCRIPT, fault, fix=True, replay=False)
     assert_clean(result)
     assert f"removed {code}" in result.notices[0]
+
+
+def test_an_order_is_only_reshuffled_against_a_reference_that_does(check_script, train, tmp_path):
+    fixed = SCRIPT.replace(" and world > 1 else epoch", " else epoch")
+    assert alarms(check_script(fixed, "order", fix=True, replay=False)) == ["repeated-order"]
+    plain, (cured, said) = train(SCRIPT, "order", cured=False)[0], train(SCRIPT, "order")
+    assert cured == plain
+    assert "That may be meant" in said
+
+    (tmp_path / "record").mkdir()
+    train(SCRIPT, "order", n=1, cured=False, job={"samerun.probe": {"folder": str(tmp_path / "record")}})
+    assert "set_epoch` is called" in train(SCRIPT, "order", **options_like(read_run(tmp_path / "record")))[1]
 
 
 def test_without_a_reference_only_known_replicas_are_changed(train):

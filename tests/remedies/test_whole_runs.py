@@ -58,6 +58,7 @@ NOISY = """
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
     for epoch in range(3 if "resume" in flags else 0, 5):
+        sampler.set_epoch(epoch) if "fixed order" not in flags else None
         for x in loader:
             level = torch.randint(1, 4, (len(x),))
             noise = torch.randn(x.shape) * level[:, None, None] / 4
@@ -83,7 +84,7 @@ def test_fifty_steps_end_with_the_same_weights_at_one_two_and_four_processes(tra
             assert apart(alone, weights) < 1e-5
     assert apart(train(NOISY, n=1, cured=False)[0][0], train(NOISY, cured=False)[0][0]) > 1e-2
     assert apart(alone, train(NOISY, "reseeded", n=1)[0][0]) > 1e-2
-    for part in ("dropout masks", "`randn_like` at train.py", "fused kernel", "set_epoch", "data pipeline"):
+    for part in ("dropout masks", "`randn_like` at train.py", "fused kernel", "data pipeline"):
         assert part in said
 
     assert checking.run_fixed(script_command(["train.py"], 1)) == 0
@@ -92,9 +93,9 @@ def test_fifty_steps_end_with_the_same_weights_at_one_two_and_four_processes(tra
     assert printed.err.count("samerun: Remedy for shared-noise: dropout masks") == 1
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-def test_a_resumed_run_goes_on_as_the_unbroken_one(train, optimizer):
-    assert train(NOISY, optimizer, n=1)[0] == train(NOISY, optimizer, "resume", n=1)[0]
+@pytest.mark.parametrize("flags", [["sgd", "fixed order"], ["adam"]], ids=" ".join)
+def test_a_resumed_run_goes_on_as_the_unbroken_one(train, flags):
+    assert train(NOISY, *flags, n=1)[0] == train(NOISY, *flags, "resume", n=1)[0]
 
 
 def test_like_names_what_is_wrong_with_its_folder(tmp_path):

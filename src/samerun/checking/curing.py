@@ -100,8 +100,8 @@ def _alarms(result: Result) -> list[str]:
 def _summary(before: Sequence[str], after: Collection[str]) -> str:
     gone = [code for code in before if code not in after]
     outcome = f"They removed {', '.join(gone)}." if gone else "They removed no finding."
-    if any(code not in remedies.SAFE for code in gone):
-        outcome += " Some rest on measurements: add `--keep DIR` here, and then use `run --fix --like DIR`."
+    if gone:
+        outcome += " To train with the same remedies, add `--keep DIR` here, and then use `run --fix --like DIR`."
     return f"Both sides ran with the remedies applied, so this says nothing of the script as it is. {outcome}"
 
 

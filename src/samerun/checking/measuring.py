@@ -15,6 +15,7 @@ from samerun.record import schema
 from samerun.record.run import Run, Runs
 from samerun.record.stream import Stream
 from samerun.remedies import names
+from samerun.rules import frozen_noise, repeated_order, shared_augmentation, shared_noise
 
 Options = dict[str, Any]
 
@@ -22,7 +23,7 @@ Options = dict[str, Any]
 _MOST_POINTS = 256
 _NUMBERS_IN_A_POINT = 9
 _MOST_NORMS = 256
-_ON_BOTH_SIDES = ("noise", "augmentation")
+_ON_BOTH_SIDES = ("noise", "augmentation", "order")
 
 
 def remedy_options(runs: Runs, codes: Collection[str], side: str = "candidate") -> Options:
@@ -36,8 +37,8 @@ def remedy_options(runs: Runs, codes: Collection[str], side: str = "candidate") 
     batch = _batch(runs) if "global-batch-changed" in wanted else None
     measured = {
         "noise": _noise(runs),
-        "augmentation": _stream_noise(runs) if "shared-augmentation" in found else None,
-        "order": _order(runs) if "repeated-order" in found else None,
+        "augmentation": _pipeline_noise(runs) if "shared-augmentation" in found else None,
+        "order": _order(runs.reference, runs.candidate) if runs.reference and "repeated-order" in found else None,
         "replicas": _tags(runs.candidate.first, unequal_at_start(runs)) if "unsynced-init" in found else None,
         "unsynced": _unsynced(runs) if "unsynced-gradients" in found else [],
         "scale": _scale(runs, batch is not None) if "gradient-scale" in found else None,
@@ -46,7 +47,7 @@ def remedy_options(runs: Runs, codes: Collection[str], side: str = "candidate") 
     }
     if side == "reference":
         wanted = [code for code in wanted if code in (*remedies.SAFE, "frozen-noise")]
-        measured = {key: measured[key] for key in (*_ON_BOTH_SIDES, "order")}
+        measured = {key: measured[key] for key in _ON_BOTH_SIDES}
     return {"codes": wanted, "measured": {key: value for key, value in measured.items() if value is not None}}
 
 
@@ -66,6 +67,8 @@ def options_like(reference: Run) -> Options:
             _course(course, "the reference's") if _is_whole(course) else None for course in courses(reference)
         ],
     }
+    if order := _order(reference):
+        measured["order"] = order
     # What differs between the reference's own ranks is meant to.
     alone = Runs(reference)
     apart = {*unequal_at_start(alone), *_unsynced_names(alone)}
@@ -83,41 +86,65 @@ def _line(stream: Stream, draw: schema.Draws) -> str:
 
 
 def _noise(runs: Runs) -> dict[str, tuple[bool, int | None]]:
-    """Only where the sides' batches differ in size does it show which draws grow with the batch."""
-    lines: dict[str, tuple[bool, int | None]] = {}
+    """Only where the sides' batches differ in size does it show which draws grow with the batch.
+
+    Of those that do, only the ones at fault are listed. Any other may be seeded by sample on purpose.
+    """
+    at_fault = {site.line for site in (*shared_noise.shared_sites(runs), *frozen_noise.frozen_sites(runs))}
+    lines: dict[str, set[tuple[bool, int | None]]] = {}
     for site in noise_sites(runs.candidate.first).values():
         twin = counterpart(site, runs.reference)
         if site.first.kind != "dropout" and twin is not None and twin.batch != site.batch:
             lengths = enumerate(zip(site.first.shape, twin.first.shape, strict=False))
             axis = next((n for n, (own, theirs) in lengths if own * twin.batch == theirs * site.batch), None)
-            lines.setdefault(_line(site.stream, site.first), (is_per_sample(site, twin, runs.candidate.width), axis))
-    return lines
+            grows = is_per_sample(site, twin, runs.candidate.width)
+            if not grows or site.line in at_fault:
+                lines.setdefault(_line(site.stream, site.first), set()).add((grows, axis))
+    # A helper's line may draw for the samples in one call, and for all ranks in another.
+    return {line: found.pop() for line, found in lines.items() if len(found) == 1}
 
 
-def _stream_noise(runs: Runs) -> list[str]:
-    """The lines that an IterableDataset's finding points at."""
-    stream = runs.candidate.first
-    places = [finding.location for finding in rules.judge(runs)[0] if finding.code == "shared-augmentation"]
-    drawn = [draw for batch in stream.training[:8] for draw in batch.draws if draw.kind == "noise"]
-    at_fault = {draw.seed_site for draw in drawn if stream.location(draw.site) in places}
-    return sorted({_line(stream, draw) for draw in drawn if draw.seed_site in at_fault})
+def _pipeline_noise(runs: Runs) -> list[str]:
+    """The lines of collate functions and streams that repeat themselves, and that draw for each sample."""
+    stream, lines = runs.candidate.first, set()
+    for epochs, references in paired_loaders(runs.candidate, runs.reference):
+        repeating = [found[0] for found in shared_augmentation.repeats(epochs, references)]
+        if (source := epochs[0].first.source) and source.iterable:
+            seeds = {draw.seed_site for draw in repeating}
+            drawn = (draw for batch in epochs[0].first.batches[:8] for draw in batch.draws if draw.kind == "noise")
+            lines |= {_line(stream, draw) for draw in drawn if draw.seed_site in seeds}
+        else:
+            lines |= {_line(stream, d) for d in repeating if shared_augmentation.grows(d, epochs, references)}
+    return sorted(lines)
 
 
-def _order(runs: Runs) -> Options:
-    stream = runs.candidate.first
+def _order(reference: Run, candidate: Run | None = None) -> Options | None:
+    """None unless the reference was seen to reshuffle."""
+    reshuffles = [repeated_order.reshuffles(epochs) for epochs in training_loaders(reference)]
+    if not any(reshuffles):
+        return None
+    fixed = [
+        (source := epochs[0].first.source) and source.own_length
+        for run in filter(None, (reference, candidate))
+        for epochs, is_reshuffled in zip(training_loaders(run), reshuffles, strict=False)
+        if not is_reshuffled
+    ]
+    if candidate is None:
+        return {"fixed": fixed}
+    stream = candidate.first
     unshuffled = [
         source.own_length
-        for own, theirs in paired_loaders(runs.candidate, runs.reference)
+        for own, theirs in paired_loaders(candidate, reference)
         if (source := own[0].first.source) and theirs and (trusted := theirs[0].first.source)
         if trusted.shuffles and not source.shuffles
     ]
     shuffles = [draw for draw in stream.all(schema.Draws) if draw.kind == "permutation"]
     shuffles += [draw for batch in stream.training for draw in batch.draws if draw.kind == "permutation"]
-    by_hand = any(not (s := loader[0].first.source) or not s.shuffles for loader in training_loaders(runs.candidate))
+    by_hand = any(not (s := loader[0].first.source) or not s.shuffles for loader in training_loaders(candidate))
     # With rows that are held out, a permutation that repeats may be the split.
-    epoch = max(loader[0].size for loader in training_loaders(runs.candidate))
+    epoch = max(loader[0].size for loader in training_loaders(candidate))
     lines = {_line(stream, draw) for draw in shuffles if by_hand and math.prod(draw.shape) <= epoch * 1.05}
-    return {"unshuffled": unshuffled, "lines": sorted(lines)}
+    return {"unshuffled": unshuffled, "fixed": fixed, "lines": sorted(lines)}
 
 
 def _unsynced_names(runs: Runs) -> set[str]:

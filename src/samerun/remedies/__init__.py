@@ -1,5 +1,6 @@
 """Applies `invariant` to an unmodified script."""
 
+import functools
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from samerun.inject.imports import when_imported
 from samerun.inject.intercept import together
 
-# These need no reference. The others may undo what was meant, so they act only on a measurement.
+# These act on what the run itself shows, and say what they leave alone. The others need a check or a record.
 SAFE = ("shared-noise", "shared-augmentation", "unsynced-init", "repeated-order")
 SCHEDULE = ("warmup-share", "schedule-horizon", "schedule-pace", "learning-rate-changed")
 CURABLE = (*SAFE, "frozen-noise", "unsynced-gradients", "gradient-scale", "global-batch-changed", *SCHEDULE)
@@ -45,7 +46,7 @@ def install(options: Mapping[str, Any]) -> None:
                 (["global-batch-changed"], batch.install),
                 (["repeated-order"], order.install),
                 (["shared-augmentation"], augmentation.install),
-                (["shared-noise", "frozen-noise"], noise.install),
+                (["shared-noise", "frozen-noise"], functools.partial(noise.install, afresh="frozen-noise" in codes)),
                 (["unsynced-init"], weights.install),
                 (["unsynced-gradients"], gradients.install_averaging),
                 (["gradient-scale"], gradients.install_scaling),

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from samerun.invariant.keyed import mix
+from samerun.inject.intercept import original
 
 _DEEPEST = 8
 _MOST_OBJECTS = 20_000
 # A longer container holds the samples themselves.
 _LONGEST = 64
+GLOBAL = (torch.default_generator, random._inst, np.random.mtrand._rand)
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -41,9 +42,14 @@ def reseed(generator: Any, key: int) -> None:
         generator._bit_generator.state = type(generator._bit_generator)(key).state
 
 
-def reseed_all(generators: Sequence[Any], key: int) -> None:
-    for number, generator in enumerate(generators):
-        reseed(generator, mix(key, number))
+def next_number(generator: Any) -> int:
+    """Moves it on by one draw that no handler sees."""
+    if isinstance(generator, torch.Generator):
+        empty = torch.empty((), dtype=torch.int64, device=generator.device)
+        return int(original(torch.Tensor.random_)(empty, generator=generator))
+    if isinstance(generator, random.Random):
+        return generator.getrandbits(63)
+    return int.from_bytes(generator.bytes(7), "little")
 
 
 @contextlib.contextmanager
@@ -64,7 +70,7 @@ def borrowed(generators: Sequence[Any]) -> Iterator[None]:
 
 def reachable_from(*roots: Any) -> list[Any]:
     """The global generators, and then those in attributes, containers, closures and modules, in a fixed order."""
-    found = [torch.default_generator, random._inst, np.random.mtrand._rand]
+    found = list(GLOBAL)
     seen = {id(value): value for value in found}
     pending = collections.deque((root, 0) for root in roots)
     while pending and len(seen) < _MOST_OBJECTS:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.intercept import Call, Layer, intercept, original
 from samerun.loop import models, steps
@@ -33,7 +34,7 @@ class _Averaging:
         self.tags = set(unsynced)
         # With only the reference's record, it shows at each optimizer's first step which of these are unsynced.
         self.candidates = set(candidates)
-        self.compared: set[int] = set()
+        self.compared = WeakIdKeyDictionary()
 
     def after_backward(self) -> None:
         if self.tags and replicas.is_grouped():
@@ -41,13 +42,13 @@ class _Averaging:
             notes.changed("unsynced-gradients", "gradients that were not reduced are averaged after each backward pass")
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if not self.candidates or id(optimizer) in self.compared or not replicas.is_grouped():
+        if not self.candidates or optimizer in self.compared or not replicas.is_grouped():
             return
-        self.compared.add(id(optimizer))
+        self.compared[optimizer] = True
         held = set(map(id, steps.parameters_of(optimizer)))
         own = {tag: t for tag, t in _parameters().items() if tag in self.candidates and id(t) in held}
         digests = {tag: 0 if t.grad is None else replicas.digest(t.grad) for tag, t in own.items()}
-        if compared := replicas.compare(f"unsynced/{len(self.compared)}", digests):
+        if compared := replicas.compare("unsynced", digests):
             self.tags.update(compared[1])
             self.after_backward()
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import DistributedSampler, IterableDataset, Subset
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import batches, loaders, models
 from samerun.loop.batches import Batch, Pass
 from samerun.loop.signals import position
@@ -22,6 +23,7 @@ _DEEPEST = 8
 # Loader -> whether it trains.
 _trains = WeakIdKeyDictionary()
 _looks_like_evaluation = WeakIdKeyDictionary()
+_epoch_was_set = WeakIdKeyDictionary()
 
 
 def samplers_of(loader: Any) -> Iterator[Any]:
@@ -52,6 +54,10 @@ def behind_subsets(dataset: Any, indices: Sequence[int]) -> list[int]:
     return [int(index) for index in indices]
 
 
+def is_never_advanced(sampler: Any) -> bool:
+    return isinstance(sampler, DistributedSampler) and sampler not in _epoch_was_set and not sampler.epoch
+
+
 def evaluates(loader: Any) -> bool:
     """Known from its earlier batches, and guessed before the first."""
     return not _trains[loader] if loader in _trains else bool(_looks_like_evaluation.get(loader))
@@ -76,7 +82,13 @@ def _ended(source: Pass) -> None:
         _trains.setdefault(source.loader, False)
 
 
+def _set_epoch(call: Call, sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _epoch_was_set[sampler] = True
+    return call(sampler, *args, **kwargs)
+
+
 def install() -> None:
+    intercept("torch.utils.data:DistributedSampler.set_epoch", Layer.REMEDY, _set_epoch)
     loaders.pass_begun.connect(_begin)
     loaders.pass_ended.connect(_ended)
     batches.trained.connect(_trained)

@@ -1,29 +1,46 @@
-"""Keys dropout and per-sample noise by step and sample, and leaves alone the draws that ranks must share."""
+"""Keys dropout and other noise by step and sample, where it was seen to belong to the samples."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samerun.inject.frames import user_stack
-from samerun.inject.intercept import Call, Layer, intercept
+from samerun.inject.intercept import Layer
 from samerun.invariant.keyed import mix
-from samerun.loop import draws, models, steps
+from samerun.loop import draws, steps
 from samerun.loop.draws import Draw, drawn_shape
 from samerun.loop.signals import PerReplica, position, thread
-from samerun.remedies import generators, keying, names, notes, progress, replicas, samples
+from samerun.remedies import compiled, generators, keying, lineage, names, notes, progress, samples, tickets
+from samerun.remedies.axes import Place
 from samerun.remedies.keying import CannotKey
 from samerun.remedies.samples import InHand
+from samerun.remedies.tickets import Ticket, book
 
 _CODE = "shared-noise"
+_MOST_ATTEMPTS = 3
+# The axis of a draw whose rows are known not to lie sample by sample.
+_SCATTERED = -1
 
-_keys = PerReplica(lambda: keying.Keys(seed=0))
-# Where two runs were compared: for each line that draws while training, whether it draws per sample, and its axis.
+
+@dataclass
+class _Site:
+    """What was seen of the draws at one place in the code. `belongs` is None until one has been judged."""
+
+    belongs: bool | None = None
+    axis: int | None = None
+    # The backward pass before which it was judged. Until then, every call must agree.
+    window: int = -1
+    attempts: int = 0
+
+
+_sites: PerReplica[dict[Hashable, _Site]] = PerReplica(dict)
+# From a check: for a line that draws while training, whether its numbers grow with the batch, and along which axis.
 _measured: dict[str, tuple[bool, int | None]] = {}
-# The lines that were keyed in a forward pass, and the axis, for a checkpoint's repeat of it.
-_keyed_lines: dict[str, int | None] = {}
 
 
 def line_of(draw: Draw) -> str:
@@ -42,89 +59,191 @@ def salted(draw: Draw, key: int) -> Any:
 
 
 def _cure(draw: Draw, proceed: Callable[[], Any]) -> Any:
-    if thread.fetch is not None or draw.kind == "permutation":
+    # The replay gives every draw numbers of its own.
+    if thread.fetch is not None or any(layer is Layer.REPLAY for layer, _ in draws.handlers):
+        return proceed()
+    lineage.end_questions_about([*draw.args, *draw.kwargs.values()])
+    if draw.kind == "permutation" or compiled.is_running():
         return proceed()
     try:
         if steps.in_backward():
-            return _repeat(draw)
+            ticket = book().repeated(draw)
+            return _numbers(draw, ticket)[0] if ticket else proceed()
         held = samples.in_hand()
-        if held is not None:
-            return _first_time(draw, held, proceed)
+        if held is not None and held.ids and (draw.kind == "dropout" or not _chooses_or_evaluates(draw, held)):
+            return _in_training(draw, held, proceed)
     except CannotKey:
         pass
     return proceed()
 
 
-def _first_time(draw: Draw, held: InHand, proceed: Callable[[], Any]) -> Any:
-    line, axis = draw.name, None
-    if draw.kind != "dropout":
-        line = line_of(draw)
-        per_sample, axis = _measured.get(line, (None, None))
-        if per_sample is None:
-            per_sample = _may_be_per_sample(draw, held) and _has_a_row_each(_shape_of(draw), held)
-        if not per_sample or _chooses_rows(draw, held):
-            return proceed()
-        _keyed_lines[line] = axis
-    key, ids, earlier = _keys().next(progress.step(), held.token, line, held.ids or _before_any_batch(draw))
+def _chooses_or_evaluates(draw: Draw, held: InHand) -> bool:
+    """With no loader, that is how rows are picked, and only gradients tell training from the rest."""
+    if held.batch is not None:
+        return False
+    is_choice = draw.kind == "choice" and not thread.module_depth
+    return not torch.is_grad_enabled() or (is_choice and len(drawn_shape(draw, _without_a_trace(draw))) <= 1)
+
+
+def _in_training(draw: Draw, held: InHand, proceed: Callable[[], Any]) -> Any:
+    if _measured and draw.kind != "dropout" and (measured := _measured.get(line_of(draw))) is not None:
+        return _key(draw, held, measured[1]) if measured[0] else proceed()
+    site = _sites().setdefault(_place_in_code(draw), _Site())
+    if tickets.has_own_generator(draw):
+        return _leave_alone(draw, held, site, proceed)
+    if precedent := book().precedent(draw, held):
+        if precedent.is_keyed is None:
+            lineage.end_questions()
+        return _key(draw, held, precedent.axis) if precedent.is_keyed else proceed()
+    if site.belongs and site.window != position().backwards:
+        return _key(draw, held, site.axis)
+    if site.belongs is not False and lineage.is_following() and (result := _judge(draw, held, site)) is not None:
+        return result
+    book().note_plain(draw, held)
+    if site.belongs is None and not lineage.is_following() and site.attempts < _MOST_ATTEMPTS:
+        # It began late, or comes before the model where no loader announces a batch.
+        site.attempts += site.window != position().backwards
+        site.window = position().backwards
+        lineage.follow_again()
+        return proceed()
+    return _leave_alone(draw, held, site, proceed)
+
+
+def _leave_alone(draw: Draw, held: InHand, site: _Site, proceed: Callable[[], Any]) -> Any:
+    result = proceed()
+    if site.belongs is not False and (draw.kind == "dropout" or math.prod(drawn_shape(draw, result)) > 1):
+        _conclude(site, line_of(draw), False, None)
+    site.belongs = False
+    return result
+
+
+def _place_in_code(draw: Draw) -> Hashable:
+    """The call, and the two innermost frames outside PyTorch. Those further out change from step to step."""
+    found: list[Hashable] = [draw.name, getattr(_first_tensor(draw), "ndim", None)]
+    frame: FrameType | None = draw.caller
+    while frame is not None and len(found) < 5:
+        if frame is draw.caller or not (frame.f_globals.get("__name__") or "").startswith(("torch.", "samerun.")):
+            found.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def _first_tensor(draw: Draw) -> Tensor | None:
+    return next((value for value in (*draw.args, *draw.kwargs.values()) if isinstance(value, Tensor)), None)
+
+
+def _judge(draw: Draw, held: InHand, site: _Site) -> Any:
+    """None where it must run as it is."""
+    given = (value for value in (*draw.args, *draw.kwargs.values()) if isinstance(value, Tensor))
+    place = next(filter(None, map(lineage.place_of, given)), None)
+    if place is None or (place.axis is None and draw.kind != "dropout"):
+        return _on_trial(draw, held, site, line_of(draw)) if generators.is_generator(draw.generator) else None
+    _conclude(site, line_of(draw), True, place.axis if place.rounds == 1 else _SCATTERED)
+    result = _key(draw, held, site.axis)
+    # A recurrent layer also returns its last states, whose samples lie along another axis.
+    for number, tensor in enumerate(result if isinstance(result, tuple) else [result]):
+        lineage.mark(tensor, Place(place.samples, 1) if number else place)
+    return result
+
+
+def _on_trial(draw: Draw, held: InHand, site: _Site, line: str) -> Tensor | None:
+    """The plain draw, if it has an axis that could be the samples', with the question open where its numbers go."""
+    given = _first_tensor(draw)
+    is_in_place = draw.name.endswith("_") or (draw.kind == "dropout" and draw.argument(3, "inplace", False) is True)
+    if isinstance(given, nn.Parameter) or (given is not None and given.requires_grad and draw.kind == "dropout"):
+        return None
+    if is_in_place and (draw.kind == "dropout" or given is None or given._base is not None):
+        return None
+    probe = _without_a_trace(draw)
+    shape = drawn_shape(draw, probe)
+    axis = keying.sample_axis(shape, len(held.ids), _hint(shape, len(held.ids)))
+    if axis is None or not isinstance(probe, Tensor) or probe.requires_grad or "out" in draw.kwargs:
+        return None
+    ticket = book().issue(draw, _name(draw), held, axis, on_trial=True)
+    keyed, remarks = _numbers(draw, ticket)
+    keyed, plain = keyed.clone(), draw.run()
+    book().note_state()
+
+    def tell(belongs: bool) -> None:
+        book().settle(ticket, belongs)
+        _conclude(site, line, belongs, axis)
+        if belongs:
+            _tell(held, ticket, remarks)
+
+    lineage.ask(plain, keyed, Place(len(held.ids), axis), tell)
+    return plain  # type: ignore[no-any-return]
+
+
+def _conclude(site: _Site, line: str, belongs: bool, axis: int | None) -> None:
+    site.belongs, site.axis, site.window = belongs and site.belongs is not False, axis, position().backwards
+    if not belongs:
+        notes.could_not(_CODE, f"{line} is left alone, since it was not seen to draw for the samples. {notes.MEASURE}")
+
+
+def _name(draw: Draw) -> str:
+    return draw.name if draw.kind == "dropout" else line_of(draw)
+
+
+def _key(draw: Draw, held: InHand, axis: int | None) -> Any:
+    ticket = book().issue(draw, _name(draw), held, axis)
+    draw.keyed_by = hash((ticket.key, ticket.earlier, *ticket.ids))
+    result, remarks = _numbers(draw, ticket)
+    _tell(held, ticket, remarks)
+    return result
+
+
+# Whether it is a change or a limit, and its text.
+Remarks = list[tuple[Callable[[str, str], None], str]]
+
+
+def _numbers(draw: Draw, ticket: Ticket) -> tuple[Any, Remarks]:
+    key, ids, earlier = ticket.key, ticket.ids, ticket.earlier
+    try:
+        if ticket.axis == _SCATTERED:
+            raise CannotKey
+        if draw.kind == "dropout":
+            return _dropout(draw, ticket)
+        result = _without_a_trace(draw)
+        shape = drawn_shape(draw, result)
+        if math.prod(shape) < len(ids) or not shape:
+            # A loop over the rows, with one draw for each.
+            rounds, row = divmod(earlier, len(ids))
+            result = salted(draw, mix(key, ids[row], rounds))
+        else:
+            hint = _hint(shape, len(ids)) if ticket.axis is None else ticket.axis
+            result = keying.keyed_numbers(draw, result, mix(key, earlier), ids, hint)
+        return result, [(notes.changed, f"{line_of(draw)} is keyed by step and sample")]
+    except CannotKey:
+        limit = f"{line_of(draw)} cannot be keyed by sample. It differs between ranks, but changes with their number"
+        return salted(draw, mix(key, earlier, *ids)), [(notes.could_not, limit)]
+
+
+def _dropout(draw: Draw, ticket: Ticket) -> tuple[Tensor, Remarks]:
+    given = _first_tensor(draw)
+    shape = () if given is None or given.is_nested else given.shape
+    hint = _hint(shape, len(ticket.ids)) if ticket.axis is None else ticket.axis
+    result = keying.keyed_dropout(draw, mix(ticket.key, ticket.earlier), ticket.ids, hint)
+    remarks: Remarks = [(notes.changed, "dropout masks are keyed by step and sample")]
+    if draw.name == "scaled_dot_product_attention":
+        limit = (
+            "keyed attention dropout cannot use a fused kernel, so on a GPU attention is slower and holds its whole "
+            "matrix of weights. An attention dropout of 0 keeps the kernel"
+        )
+        remarks.append((notes.could_not, limit))
+    return result, remarks
+
+
+def _tell(held: InHand, ticket: Ticket, remarks: Remarks) -> None:
+    for say, text in remarks:
+        say(_CODE, text)
     if not held.by_index:
         notes.could_not(
             _CODE,
             "no loader's indices name the samples, so noise is keyed by their place in the step. It differs between "
             "ranks, but may change with their number",
         )
-    return _keyed(draw, line, mix(progress.seed(), key), ids, earlier, axis)
-
-
-def _repeat(draw: Draw) -> Any:
-    line = draw.name if draw.kind == "dropout" else line_of(draw)
-    if draw.kind != "dropout" and line not in _keyed_lines:
-        raise CannotKey
-    key, ids, earlier = _keys().next(progress.step(), None, line, ())
-    return _keyed(draw, line, mix(progress.seed(), key), ids, earlier, _keyed_lines.get(line))
-
-
-def _before_any_batch(draw: Draw) -> list[int]:
-    place = replicas.place()
-    if place is None or (draw.kind != "dropout" and not torch.is_grad_enabled()):
-        raise CannotKey
-    size = max(next(iter(_shape_of(draw)), 1), 1)
-    return list(range(place[0] * size, (place[0] + 1) * size))
-
-
-def _keyed(draw: Draw, line: str, key: int, ids: Sequence[int], earlier: int, axis: int | None) -> Any:
-    draw.keyed_by = hash((key, earlier, *ids))
-    try:
-        if draw.kind == "dropout":
-            return _dropout(draw, mix(key, earlier), ids)
-        result = _without_a_trace(draw)
-        if math.prod(drawn_shape(draw, result)) < len(ids) or not drawn_shape(draw, result):
-            # A loop over the rows, with one draw for each.
-            rounds, row = divmod(earlier, len(ids))
-            result = salted(draw, mix(key, ids[row], rounds))
-        else:
-            hint = _hint(drawn_shape(draw, result), len(ids)) if axis is None else axis
-            result = keying.keyed_numbers(draw, result, mix(key, earlier), ids, hint)
-        notes.changed(_CODE, f"{line} is keyed by step and sample")
-    except CannotKey:
-        result = salted(draw, mix(key, earlier, *ids))
-        notes.could_not(
-            _CODE,
-            f"{line_of(draw)} cannot be keyed by sample. It differs between ranks, but changes with their number",
-        )
-    return result
-
-
-def _dropout(draw: Draw, key: int, ids: Sequence[int]) -> Tensor:
-    shape = getattr(draw.args[0], "shape", ()) if draw.args and not getattr(draw.args[0], "is_nested", False) else ()
-    result = keying.keyed_dropout(draw, key, ids, _hint(shape, len(ids)))
-    notes.changed(_CODE, "dropout masks are keyed by step and sample")
-    if draw.name == "scaled_dot_product_attention":
-        notes.could_not(
-            _CODE,
-            "keyed attention dropout cannot use a fused kernel, so on a GPU attention is slower and holds its whole "
-            "matrix of weights. An attention dropout of 0 keeps the kernel",
-        )
-    return result
+    if ticket.step != progress.step():
+        notes.could_not("frozen-noise", f"noise that the script repeats in later steps stays so. {notes.MEASURE}")
 
 
 def _hint(shape: Sequence[int], size: int) -> int | None:
@@ -138,51 +257,15 @@ def _without_a_trace(draw: Draw) -> Any:
         return draw.run()
 
 
-def _shape_of(draw: Draw) -> tuple[int, ...]:
-    if draw.kind == "dropout" or draw.name.endswith(("_like", "_")):
-        return tuple(getattr(draw.argument(0, "input"), "shape", ()))
-    return drawn_shape(draw, _without_a_trace(draw))
+def _compiled_code_runs() -> None:
+    if samples.in_hand() is not None:
+        notes.could_not(_CODE, "no remedy reaches a draw inside `torch.compile`. Use `samerun.invariant` there")
 
 
-def _chooses_rows(draw: Draw, held: InHand) -> bool:
-    return held.batch is None and draw.kind == "choice" and not thread.module_depth and len(_shape_of(draw)) <= 1
-
-
-def _may_be_per_sample(draw: Draw, held: InHand) -> bool:
-    """Not noise for weights or gradients, which replicas must share."""
-    given = draw.args[0] if draw.args else None
-    if not held.ids or isinstance(given, nn.Parameter):
-        return False
-    return torch.is_grad_enabled() or held.batch is not None
-
-
-def _has_a_row_each(shape: Sequence[int], held: InHand) -> bool:
-    size = len(held.ids)
-    if size == 1:
-        fits = len(shape) > 1 and shape[0] == 1
-    else:
-        # Noise for the whole global batch, of which each rank takes a slice, is right as it is.
-        merged = len(shape) > 1 and shape[0] % size == 0 and shape[0] != size * replicas.width()
-        fits = size in shape[:2] or (merged and bool(thread.module_depth))
-        fits = fits and not (shape[0] == size * replicas.width() != size and shape[1:2] == (size,))
-    # Once a batch has been through backward, a draw may be for the update.
-    late = held.batch.use == "trained" if held.batch else bool(position().micro_batch or position().stepping)
-    return fits and not (late and not thread.module_depth and _is_a_weights_shape(shape))
-
-
-def _is_a_weights_shape(shape: Sequence[int]) -> bool:
-    return any(tuple(held.tensor.shape) == shape for model in models.known_models() for held in model.tensors())
-
-
-def _compile(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    notes.could_not(
-        _CODE, "`run --fix` cannot reach draws inside `torch.compile`. Use `samerun.invariant.Dropout` there"
-    )
-    return call(*args, **kwargs)
-
-
-def install(measured: Mapping[str, Any]) -> None:
+def install(measured: Mapping[str, Any], afresh: bool) -> None:
     _measured.update(measured.get("noise", {}))
     samples.install()
+    tickets.install(afresh)
+    lineage.install()
+    compiled.entered.connect(_compiled_code_runs)
     draws.handle(Layer.REMEDY, _cure)
-    intercept("torch:compile", Layer.REMEDY, _compile)

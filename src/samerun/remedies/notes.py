@@ -5,6 +5,8 @@ import sys
 import zlib
 from pathlib import Path
 
+MEASURE = "If that is a fault, `check --fix --keep DIR` can measure it for `run --fix --like DIR`"
+
 _folder: Path | None = None
 _quiet = False
 _said: set[str] = set()

@@ -1,16 +1,17 @@
-"""Gives an epoch a new order where it would repeat an earlier one.
+"""Gives an epoch a new order where it would repeat an earlier one, and the reference's would not.
 
-The new order comes from the step count, which all ranks share and which a checkpoint holds.
+An order may be fixed on purpose, so without such a reference it stays. The new order comes from the step count, which
+all ranks share and which a checkpoint holds.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
-from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun.inject.intercept import Call, Layer, intercept
+from samerun.inject.intercept import Layer
 from samerun.invariant.keyed import mix
 from samerun.loop import draws, loaders
 from samerun.loop.batches import Pass
@@ -22,13 +23,22 @@ from samerun.remedies import generators, loading, noise, notes, progress
 _CODE = "repeated-order"
 _MOST_REMEMBERED = 100_000
 
+
+@dataclass
+class _Reference:
+    """It reshuffles. Data sets are known by their lengths."""
+
+    # Those that this side does not shuffle at all.
+    unshuffled: list[int] = field(default_factory=list)
+    # Those that it keeps in one order too.
+    fixed: list[int | None] = field(default_factory=list)
+    # The script's own shuffles that a check saw repeat. Any other might be a split that is made again.
+    lines: list[str] = field(default_factory=list)
+
+
+_reference: _Reference | None = None
 # What decides an order -> the step at which it was first used.
 _first_use: PerReplica[dict[Hashable, int]] = PerReplica(dict)
-_set_by_script = WeakIdKeyDictionary()
-# Of the data sets that the reference reshuffles and this side does not.
-_unshuffled_lengths: set[int] = set()
-# The script's own shuffles that a check saw repeat. Unmeasured, one might be a split that is made again.
-_repeating_lines: set[str] = set()
 
 
 def _was_used(order: Hashable) -> bool:
@@ -38,20 +48,31 @@ def _was_used(order: Hashable) -> bool:
     return uses.get(order, progress.step()) < progress.step()
 
 
+def _may_reshuffle(data: Any) -> bool:
+    if _reference is not None and (len(data) if isinstance(data, Sized) else None) not in _reference.fixed:
+        return True
+    notes.could_not(
+        _CODE,
+        "an epoch repeats an earlier one's order. That may be meant, so it stays unless `--like` gives a reference "
+        "that reshuffles. If it is not, call `sampler.set_epoch(epoch)`, or seed the shuffle only once",
+    )
+    return False
+
+
 def _begin(source: Pass) -> None:
     loader = source.loader
     if loading.evaluates(loader):
         return
     for owner in (*loading.samplers_of(loader), loader.dataset):
-        is_plain = isinstance(owner, DistributedSampler)
-        if is_plain and not owner.shuffle and len(owner.dataset) in _unshuffled_lengths:
+        is_unshuffled = isinstance(owner, DistributedSampler) and not owner.shuffle
+        if is_unshuffled and _reference and len(owner.dataset) in _reference.unshuffled:
             owner.shuffle = True
             notes.changed(_CODE, "the `DistributedSampler` shuffles, as the reference does")
         if not _has_an_epoch(owner):
             continue
         kind = type(owner).__name__, getattr(owner, "num_samples", None), repr(getattr(owner, "seed", None))
-        resumed = is_plain and owner not in _set_by_script and not position().steps and progress.step() > 0
-        if _was_used((*kind, owner.epoch)) or resumed:
+        resumed = loading.is_never_advanced(owner) and not position().steps and progress.step() > 0
+        if (_was_used((*kind, owner.epoch)) or resumed) and _may_reshuffle(loader.dataset):
             owner.set_epoch(progress.step())
             _was_used((*kind, owner.epoch))
             notes.changed(_CODE, f"`{kind[0]}.set_epoch` is called where an epoch would repeat an earlier order")
@@ -64,23 +85,18 @@ def _has_an_epoch(owner: Any) -> bool:
     return callable(getattr(owner, "set_epoch", None)) and isinstance(getattr(owner, "epoch", None), int)
 
 
-def _set_epoch(call: Call, sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _set_by_script[sampler] = True
-    return call(sampler, *args, **kwargs)
-
-
 def _shuffle(draw: Draw, proceed: Callable[[], Any]) -> Any:
-    if draw.kind != "permutation" or not torch.is_grad_enabled():
+    if draw.kind != "permutation" or not torch.is_grad_enabled() or not generators.is_generator(draw.generator):
         return proceed()
     module = draw.caller.f_globals.get("__name__") or ""
-    if module != "torch.utils.data.sampler" and (
-        module.startswith("torch.") or not _repeating_lines or noise.line_of(draw) not in _repeating_lines
-    ):
-        return proceed()
-    if not generators.is_generator(draw.generator):
+    is_samplers = module == "torch.utils.data.sampler"
+    lines = _reference.lines if _reference and not module.startswith("torch.") else []
+    if not (is_samplers or (lines and noise.line_of(draw) in lines)):
         return proceed()
     state = state_digest(draw.generator)
     if not _was_used((draw.caller.f_code, draw.caller.f_lineno, state)):
+        return proceed()
+    if is_samplers and not _may_reshuffle(getattr(draw.caller.f_locals.get("self"), "data_source", None)):
         return proceed()
     draw.keyed_by = mix(state, progress.step())
     notes.changed(_CODE, "a shuffle that is seeded alike in each epoch gets the step count into its seed")
@@ -92,8 +108,7 @@ def _shuffle(draw: Draw, proceed: Callable[[], Any]) -> Any:
 
 
 def install(measured: Mapping[str, Any]) -> None:
-    _unshuffled_lengths.update(measured.get("order", {}).get("unshuffled", ()))
-    _repeating_lines.update(measured.get("order", {}).get("lines", ()))
+    global _reference
+    _reference = _Reference(**measured["order"]) if "order" in measured else None
     loaders.pass_begun.connect(_begin)
     draws.handle(Layer.REMEDY, _shuffle)
-    intercept("torch.utils.data:DistributedSampler.set_epoch", Layer.REMEDY, _set_epoch)

@@ -1,5 +1,6 @@
 """The ranks that hold the same model and get different data, and ways for them to agree that cannot hang."""
 
+import collections
 import json
 import os
 import sys
@@ -24,6 +25,7 @@ _MOST_VALUES = 1 << 14
 # The data-parallel group, once a wrapper has named it.
 _ranks: list[int] = []
 _group: Any = None
+_compared: collections.Counter[str] = collections.Counter()
 
 
 def is_grouped() -> bool:
@@ -98,6 +100,9 @@ def compare(topic: str, own: dict[int, int]) -> tuple[list[int], list[int]] | No
 
     None, for all of them, if one does not come. Otherwise all are here, and a collective call is safe.
     """
+    # Each fold of a cross-validation comes here with the same topic.
+    _compared[topic] += 1
+    topic = f"{topic}/{_compared[topic]}"
     store, keys = _store(), [f"{topic}/{rank}" for rank in ranks()]
     store.set(f"{topic}/{dist.get_rank()}", json.dumps(list(own.items())))
     if store.compare_set(f"{keys[0]}/outcome", "", "met" if _appear(keys) else "missed") != b"met":

@@ -26,6 +26,11 @@ class InHand(NamedTuple):
     batch: Batch | None
     by_index: bool
 
+    @property
+    def may_be_shared(self) -> bool:
+        """Ranks that hold parts of one model get the same data, and nothing has shown that these do not."""
+        return not self.by_index and replicas.place() is None
+
 
 class _Inputs:
     """What the last training forward pass was given."""
@@ -33,6 +38,7 @@ class _Inputs:
     def __init__(self) -> None:
         self.rows: list[Tensor] = []
         self.size = 0
+        self.from_a_loader = False
         self.window = -1
         self.sizes: set[int] = set()
         self.content: int | None = None
@@ -41,13 +47,18 @@ class _Inputs:
 _inputs = PerReplica(_Inputs)
 
 
+def may_train(batch: Batch) -> bool:
+    return batch.source is not None and not loading.evaluates(batch.source.loader)
+
+
 def in_hand() -> InHand | None:
     """None during evaluation."""
     batch = feed().current()
     if batch is None or batch.source is None:
-        size = _inputs().size
+        # Between a loader's passes, there are no samples to draw for.
+        size = 0 if _inputs().from_a_loader else _inputs().size
         return InHand(position().backwards, _slots(size, None) if size else [], None, False)
-    if loading.evaluates(batch.source.loader) and batch.use not in ("forwarded", "trained"):
+    if not may_train(batch) and batch.use not in ("forwarded", "trained"):
         return None
     if _IDS not in batch.notes:
         loader = batch.source.loader
@@ -65,7 +76,6 @@ def _slots(size: int, batch: Batch | None) -> list[int]:
     if len(sizes) <= _MOST_SIZES:
         sizes.add(size)
     if place is None:
-        # Ranks that hold parts of one model get the same data, and need the same noise.
         first = mix(_content(batch), micro_batch) >> 1
     elif len(sizes) > _MOST_SIZES:
         first = (micro_batch * place[1] + place[0]) << 32
@@ -104,6 +114,7 @@ def _forward(forward: steps.Forward) -> None:
     inputs, rows = _inputs(), rows_of([tensor for _, tensor in forward.inputs])
     if rows and forward.with_gradients and inputs.window != position().backwards:
         inputs.window, inputs.size, inputs.content = position().backwards, len(rows[0]), None
+        inputs.from_a_loader = feed().current() is not None
         inputs.rows = [row.detach() for row in rows] if replicas.place() is None else []
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.intercept import original
 from samerun.loop import models, steps
@@ -21,12 +22,14 @@ from samerun.remedies import loading, notes, progress, replicas
 _CODE = "unsynced-init"
 
 _known_replicas: set[int] = set()
-_done: set[tuple[str, str]] = set()
+# A model's root or an optimizer -> what has been done for it.
+_done = WeakIdKeyDictionary()
 
 
-def _is_new(occasion: str, model: Model) -> bool:
-    is_new = (occasion, model.key) not in _done and replicas.is_grouped()
-    _done.add((occasion, model.key))
+def _is_new(occasion: str, subject: nn.Module | Optimizer) -> bool:
+    done = _done.setdefault(subject, set())
+    is_new = occasion not in done and replicas.is_grouped()
+    done.add(occasion)
     return is_new
 
 
@@ -51,13 +54,13 @@ def _wrapper_called(wrapper: nn.Module) -> None:
     if not isinstance(wrapper, nn.parallel.DistributedDataParallel) or not torch.is_grad_enabled():
         return
     model = models.model_of(wrapper)
-    if model is not None and _is_new("wrapped", model):
+    if model is not None and _is_new("wrapped", model.root):
         wrapped = {id(p) for name, p in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore}
         _equalise("wrapped", model, {tag: t for tag, t in replicas.whole_tensors(model).items() if id(t) in wrapped})
 
 
 def _forward(forward: steps.Forward) -> None:
-    if not _known_replicas or ("known", forward.model.key) in _done:
+    if not _known_replicas or "known" in _done.get(forward.model.root, ()):
         return
     # A teacher runs without gradients, but so does an evaluation that only one rank makes.
     batch = feed().current()
@@ -67,17 +70,16 @@ def _forward(forward: steps.Forward) -> None:
 
 
 def _equalise_known(model: Model) -> None:
-    if _is_new("known", model) and (tensors := _among(model, _known_replicas)):
+    if _is_new("known", model.root) and (tensors := _among(model, _known_replicas)):
         _equalise("known", model, tensors)
 
 
 def _gradients_ready(optimizer: Optimizer) -> None:
-    if not replicas.is_grouped() or ("stepped", str(id(optimizer))) in _done:
+    if not _is_new("stepped", optimizer):
         return
-    _done.add(("stepped", str(id(optimizer))))
     for model in sorted(models.models_holding(steps.parameters_of(optimizer)), key=lambda model: model.key):
         _equalise_known(model)
-        if not _is_new("reduced", model):
+        if not _is_new("reduced", model.root):
             continue
         tensors = replicas.whole_tensors(model)
         gradients = {tag: t.grad for tag, t in tensors.items() if t.is_leaf and t.grad is not None}

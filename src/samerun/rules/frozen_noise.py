@@ -41,30 +41,36 @@ def _period(site: NoiseSite) -> int | None:
     return min(gaps) if len(gaps) >= _FEWEST_DRAWS else None
 
 
-def check(runs: Runs) -> Outcomes:
-    stream = runs.candidate.first
-    for site in noise_sites(stream).values():
+def frozen_sites(runs: Runs) -> list[NoiseSite]:
+    found = []
+    for site in noise_sites(runs.candidate.first).values():
         theirs = counterpart(site, runs.reference)
         per_sample = is_per_sample(site, theirs, runs.candidate.width)
-        period = _period(site) if per_sample and not _is_frozen(site) else None
-        frozen = _is_frozen(site) and (per_sample or (theirs and not _is_frozen(theirs)))
-        if site.first.with_gradients and (frozen or period):
-            evidence = {"candidate": f"{_distinct(site)} different draws in {len(site.draws)} batches"}
-            if theirs is not None:
-                evidence["reference"] = f"{_distinct(theirs)} different draws in {len(theirs.draws)} batches" + (
-                    ": the same fault" * bool(_is_frozen(theirs) or _period(theirs))
-                )
-            location = stream.location(site.first.site)
-            yield Finding(
-                "frozen-noise",
-                f"this draw gives the same numbers {f'every {period:,} steps' if period else 'at every step'}",
-                location=location,
-                label="repeats itself",
-                evidence=evidence,
-                related=related((stream.location(site.draws[-1].seed_site), "seeded again here"), besides=location),
-                fix="restore the device's generator after seeding it: `torch.random.fork_rng` misses XLA's, so add "
-                "`xm.fork_rng()`"
-                if runs.candidate.device == "xla"
-                else "seed once, before the loop; give fixed noise a `torch.Generator` of its own",
+        is_frozen = _is_frozen(site) and (per_sample or (theirs and not _is_frozen(theirs)))
+        if site.first.with_gradients and (is_frozen or (per_sample and not _is_frozen(site) and _period(site))):
+            found.append(site)
+    return found
+
+
+def check(runs: Runs) -> Outcomes:
+    stream = runs.candidate.first
+    for site in frozen_sites(runs)[:1]:
+        theirs, period = counterpart(site, runs.reference), None if _is_frozen(site) else _period(site)
+        evidence = {"candidate": f"{_distinct(site)} different draws in {len(site.draws)} batches"}
+        if theirs is not None:
+            evidence["reference"] = f"{_distinct(theirs)} different draws in {len(theirs.draws)} batches" + (
+                ": the same fault" * bool(_is_frozen(theirs) or _period(theirs))
             )
-            return
+        location = stream.location(site.first.site)
+        yield Finding(
+            "frozen-noise",
+            f"this draw gives the same numbers {f'every {period:,} steps' if period else 'at every step'}",
+            location=location,
+            label="repeats itself",
+            evidence=evidence,
+            related=related((stream.location(site.draws[-1].seed_site), "seeded again here"), besides=location),
+            fix="restore the device's generator after seeding it: `torch.random.fork_rng` misses XLA's, so add "
+            "`xm.fork_rng()`"
+            if runs.candidate.device == "xla"
+            else "seed once, before the loop; give fixed noise a `torch.Generator` of its own",
+        )

@@ -21,8 +21,6 @@ PART = "data"
 NEEDS = (_needs.TWO_PASSES,)
 _SHOWN_EPOCHS = 6
 _FEWEST_IN_A_LATE_ORDER = 8
-PART = "data"
-NEEDS = (_needs.TWO_PASSES,)
 
 
 def check(runs: Runs) -> Outcomes:
@@ -33,7 +31,7 @@ def check(runs: Runs) -> Outcomes:
             if not (runs.candidate.finished or (source and len(epochs) < 2 and seen_to_end(runs))):
                 yield Unchecked("it needs two epochs, and the observation ended within the first (see --max-samples)")
             continue
-        reshuffled = len(theirs) > 1 and not _all_alike(theirs)
+        reshuffled = references is not None and reshuffles(references)
         since = 0 if _all_alike(own) else _stuck_since(own, theirs) if len(own) == len(epochs) else None
         if since is None or (source and source.batches == 1) or not (reshuffled or (source and source.shuffles)):
             continue
@@ -56,6 +54,11 @@ def check(runs: Runs) -> Outcomes:
             related=related((first.built_at, "the loader is built here"), besides=first.iterated_at),
             fix=_fix(first),
         )
+
+
+def reshuffles(epochs: list[Epoch]) -> bool:
+    orders = _orders(epochs)
+    return len(orders) > 1 and not _all_alike(orders)
 
 
 def _orders(epochs: list[Epoch]) -> list[list[Hashable]]:

@@ -3,10 +3,13 @@
 Why it matters: the run sees far fewer different augmentations than it draws.
 Usual cause: a generator that the data set holds, of which each worker gets a fresh copy in each epoch; or one seed
 on every rank.
-Not reported: a fixed validation crop; draws that are keyed by sample; one draw for a whole batch.
+Not reported: a fixed validation crop; draws that are keyed by sample; draws for a whole batch, such as a height and a
+width.
 Blind spot: an `IterableDataset` is only compared across ranks, since its draws may be choosing its samples.
 """
 
+import itertools
+import statistics
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -32,14 +35,13 @@ class _Use(NamedTuple):
 
 def check(runs: Runs) -> Outcomes:
     for epochs, references in paired_loaders(runs.candidate, runs.reference):
-        repeats = _repeats(epochs, references)
-        if not repeats:
+        if not (repeating := repeats(epochs, references)):
             continue
-        draw, across, total, distinct = max(repeats, key=lambda found: len(found[1]))
+        draw, across, total, distinct = max(repeating, key=lambda found: len(found[1]))
         stream, first = runs.candidate.first, epochs[0].first
         evidence = {"candidate": f"{total:,} batches were augmented from {distinct:,} different generator states"}
         if references:
-            evidence["reference"] = "has the same fault" if _repeats(references, None) else "never repeats a state"
+            evidence["reference"] = "has the same fault" if repeats(references, None) else "never repeats a state"
         location = stream.location(draw.site) or first.built_at
         if location == first.iterated_at:
             location = first.built_at
@@ -78,7 +80,7 @@ def _draws(epochs: list[Epoch]) -> Iterator[tuple[Hashable, schema.Draws, _Use, 
                         yield (share.stream.place(draw.site), draw.name), draw, use, batch.size
 
 
-def _repeats(epochs: list[Epoch], references: list[Epoch] | None) -> list[tuple[schema.Draws, list[str], int, int]]:
+def repeats(epochs: list[Epoch], references: list[Epoch] | None) -> list[tuple[schema.Draws, list[str], int, int]]:
     source = epochs[0].first.source
     iterable = bool(source and source.iterable)
     uses: dict[Hashable, dict[int, list[_Use]]] = {}
@@ -90,6 +92,8 @@ def _repeats(epochs: list[Epoch], references: list[Epoch] | None) -> list[tuple[
     found = []
     for line, draw in examples.items():
         if iterable and (draw.kind == "choice" or not _costs_as_much(line, epochs, references)):
+            continue
+        if not iterable and grows(draw, epochs, references) is False:
             continue
         pairs = [(group[0], other) for group in uses[line].values() for other in group[1:]]
         pairs = [(one, two) for one, two in pairs if one.sample != two.sample or not (one.seeded or iterable)]
@@ -106,6 +110,18 @@ def _repeats(epochs: list[Epoch], references: list[Epoch] | None) -> list[tuple[
         if across and len(pairs) >= max(2, 0.2 * total):
             found.append((draw, across, total, len(uses[line])))
     return found
+
+
+def grows(draw: schema.Draws, epochs: list[Epoch], references: list[Epoch] | None) -> bool | None:
+    """Whether the line draws more for a larger batch. None where all batches have one size."""
+    wanted = epochs[0].first.stream.place(draw.site), draw.name
+    by_size: dict[int, list[int]] = {}
+    for line, other, _, size in itertools.chain(_draws(epochs), _draws(references or [])):
+        if line == wanted:
+            by_size.setdefault(size, []).append(other.numbers)
+    if len(by_size) < 2:
+        return None
+    return statistics.fmean(by_size[max(by_size)]) > statistics.fmean(by_size[min(by_size)])
 
 
 def _within_a_rank(states: dict[int, list[_Use]], part: str) -> bool:

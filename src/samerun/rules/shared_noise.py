@@ -25,12 +25,22 @@ NEEDS = (
 
 
 def check(runs: Runs) -> Outcomes:
+    if shared := _shared(runs):
+        yield _finding(runs.candidate, shared)
+
+
+def shared_sites(runs: Runs) -> list[NoiseSite]:
+    return [sites[0] for sites in _shared(runs)]
+
+
+def _shared(runs: Runs) -> list[list[NoiseSite]]:
+    """For each line, the first rank's draws and those of the ranks that share them."""
     run = runs.candidate
     if len(run.replicas) < 2:
-        return
+        return []
     overlaps = [find_overlap(own[0], first_of(theirs)) for own, theirs in paired_loaders(run, runs.reference)]
     if overlaps and all(overlap and overlap.identical_batches for overlap in overlaps):
-        return
+        return []
     lead, *others = map(noise_sites, run.replicas)
     shared: list[list[NoiseSite]] = []
     for key, site in lead.items():
@@ -38,8 +48,7 @@ def check(runs: Runs) -> Outcomes:
             continue
         if partners := [other[key] for other in others if key in other and _share_a_stream(site, other[key])]:
             shared.append([site, *partners])
-    if shared:
-        yield _finding(run, shared)
+    return shared
 
 
 def _is_training_noise(site: NoiseSite) -> bool:
@@ -104,5 +113,5 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
             lightning="call `torch.manual_seed(seed * self.trainer.world_size + self.global_rank)` in "
             "`on_train_start`; Lightning undoes a seed that is set before `fit`",
         )
-        + ". `samerun run --fix` cures it with no edit",
+        + ". `samerun check --fix` tries a cure that needs no edit",
     )

@@ -21,6 +21,7 @@ from samerun.remedies import keying
 from samerun.remedies.keying import CannotKey
 from samerun.replay.exchange import DrawSite, Pairing
 from samerun.replay.inside import facts, hand, modules, seeding, stage
+from samerun.replay.inside.keys import Keys
 from samerun.skim.session import is_near
 
 _SAMPLERS = ("torch.utils.data.sampler", "torch.utils.data.distributed", "accelerate.data_loader")
@@ -28,7 +29,7 @@ _MOST_SHAPES = 12
 # With one key for all of a place's draws, a loop that draws until it gets something else would never end.
 _ALIKE_IN_A_ROW = 1024
 
-_keys = keying.Keys(seed=0)
+_keys = Keys(seed=0)
 # For the batch in hand: the lines that have drawn, in order, under each name.
 _lines: dict[str, list[Hashable]] = {}
 _lines_of: Hashable = None
