@@ -27,8 +27,8 @@ from samerun.staging.workspace import Setup, Workspace
 _MOST_CAUSES = 4
 _SHOWN_STEPS = 3
 _PARTS: dict[str, Part] = {
-    "sample": "data", "input": "data", "draw": "noise", "dropout": "noise", "model": "parameters", "loss": "step", "frozen": "schedule",
-    "optimizer": "optimizer", "stale": "optimizer", "state": "state",
+    "sample": "data", "input": "data", "draw": "noise", "dropout": "noise", "model": "parameters", "loss": "step",
+    "frozen": "schedule", "optimizer": "optimizer", "stale": "optimizer", "state": "state",
 }  # fmt: skip
 
 FollowUp = Callable[[Experiment, Replay], None]
