@@ -107,3 +107,54 @@ def test_like_names_what_is_wrong_with_its_folder(tmp_path):
         (tmp_path / "remedies.json").write_text(text)
         with pytest.raises(SamerunError, match=r"Cannot read .*remedies\.json"):
             checking.run_fixed(command, tmp_path)
+
+
+RESTARTED = """
+    import json, time, torch.distributed as dist
+    from samerun.remedies import replicas
+
+    dist.init_process_group("gloo")
+    rank, answers = dist.get_rank(), []
+    for attempt, late in enumerate((None, 0, 1)):
+        # What new workers would know, in the store that their launcher has kept.
+        replicas._compared.clear()
+        time.sleep(0.3 * (rank == late))
+        answers.append(replicas.compare("weights", {7: rank * (attempt % 2), 8: attempt}))
+        answers.append(replicas.from_first_rank("seed", 10 * attempt + rank))
+        dist.barrier()
+    print("RESULT", json.dumps(answers), flush=True)
+    dist.destroy_process_group()
+"""
+
+FOLDS = """
+    import json, torch, torch.distributed as dist
+    from torch import nn
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    weights = []
+    for fold in range(6):
+        net = nn.Linear(3, 2)
+        # Ranks free their optimizers at other times, so an address comes again on one of them only.
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        weights.append(optimizer if dist.get_rank() else None)
+        net(torch.randn(4, 3)).square().mean().backward()
+        for tensor in net.parameters():
+            dist.all_reduce(tensor.grad)
+        optimizer.step()
+        weights.append(net.weight.tolist())
+        del net, optimizer
+    print("RESULT", json.dumps(weights[1::2]), flush=True)
+    dist.destroy_process_group()
+"""
+
+
+def test_ranks_ignore_what_an_earlier_attempt_left_in_the_store(train):
+    equal, unequal = [[7, 8], []], [[8], [7]]
+    assert train(RESTARTED, cured=False)[0] == [[equal, 0, unequal, 0, equal, 0]] * 2
+
+
+def test_every_fold_starts_its_replicas_alike(train):
+    (first, second), said = train(FOLDS)
+    assert first == second
+    assert "not all ranks came" not in said

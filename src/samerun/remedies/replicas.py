@@ -7,6 +7,7 @@ import sys
 import time
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,13 +75,13 @@ def digest(tensor: Tensor) -> int:
 
 
 def _store() -> Any:
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return torch._C._distributed_c10d.PrefixStore(f"samerun/{attempt}", dist.distributed_c10d._get_default_store())
+    """It may outlive a restart of the workers, which nothing counts alike on all nodes, so any key may be old."""
+    return torch._C._distributed_c10d.PrefixStore("samerun", dist.distributed_c10d._get_default_store())
 
 
-def _appear(keys: list[str]) -> bool:
-    store, deadline, pause = _store(), time.monotonic() + _PATIENCE_SECONDS, 0.001
-    while not store.check(keys):
+def _comes_true(condition: Callable[[], bool]) -> bool:
+    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.001
+    while not condition():
         if time.monotonic() > deadline:
             return False
         time.sleep(pause := min(2 * pause, 0.1))
@@ -88,11 +89,11 @@ def _appear(keys: list[str]) -> bool:
 
 
 def from_first_rank(topic: str, own: int) -> int:
-    """Rank 0 never waits. Another rank keeps its own number if rank 0's does not come."""
+    """The first that any rank 0 gave. Rank 0 never waits, and another keeps its own number if none comes."""
+    store = _store()
     if dist.get_rank() == 0:
-        _store().set(topic, str(own))
-        return own
-    return int(_store().get(topic)) if _appear([topic]) else own
+        return int(store.compare_set(topic, "", str(own)))
+    return int(store.get(topic)) if _comes_true(lambda: store.check([topic])) else own
 
 
 def compare(topic: str, own: dict[int, int]) -> tuple[list[int], list[int]] | None:
@@ -102,14 +103,37 @@ def compare(topic: str, own: dict[int, int]) -> tuple[list[int], list[int]] | No
     """
     # Each fold of a cross-validation comes here with the same topic.
     _compared[topic] += 1
-    topic = f"{topic}/{_compared[topic]}"
-    store, keys = _store(), [f"{topic}/{rank}" for rank in ranks()]
-    store.set(f"{topic}/{dist.get_rank()}", json.dumps(list(own.items())))
-    if store.compare_set(f"{keys[0]}/outcome", "", "met" if _appear(keys) else "missed") != b"met":
+    store, door = _store(), f"{topic}/{_compared[topic]}/{ranks()[0]}"
+    room = (_host if dist.get_rank() == ranks()[0] else _visit)(store, door, json.dumps(list(own.items())))
+    if room is None:
         return None
-    tables = [dict(json.loads(store.get(key))) for key in keys]
+    tables = [dict(json.loads(store.get(f"{room}/{rank}"))) for rank in ranks()]
     values = {key: {table[key] for table in tables} for key in sorted(set(own).intersection(*tables))}
     return [key for key in values if len(values[key]) == 1], [key for key in values if len(values[key]) > 1]
+
+
+def _host(store: Any, door: str, table: str) -> str | None:
+    """Opens a room that no earlier attempt has used, and alone declares that all have met there."""
+    room = f"room {store.add('rooms', 1)}"
+    store.set(f"{room}/{dist.get_rank()}", table)
+    store.set(door, room)
+    have_come = _comes_true(lambda: store.check([f"{room}/{rank}" for rank in ranks()]))
+    return room if store.compare_set(room, "", "met" if have_come else "missed") == b"met" else None
+
+
+def _visit(store: Any, door: str, table: str) -> str | None:
+    """The door may still lead to an earlier attempt's room, which is closed or will never be."""
+    entered: list[str] = []
+
+    def is_decided() -> bool:
+        room = store.get(door).decode() if store.check([door]) else None
+        if room and room not in entered and not store.check([room]):
+            store.set(f"{room}/{dist.get_rank()}", table)
+            entered.append(room)
+        return bool(entered) and store.check(entered[-1:])
+
+    _comes_true(is_decided)
+    return entered[-1] if entered and store.compare_set(entered[-1], "", "missed") == b"met" else None
 
 
 def _wrap(call: Call, wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> None:
