@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import io
+import os
 import warnings
+from unittest import mock
 
 import torch
 import torch._dynamo  # The first optimizer would import it in every rank.
@@ -155,6 +157,12 @@ def with_teacher(**options):
     return train(noise, **options)
 
 
+def restarted(noise):
+    """torchrun counts restarts on each node for itself."""
+    with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=str(dist.get_rank())):
+        return train(noise)
+
+
 def own_order(step):
     return DATA[torch.randperm(256, generator=own_generator(dist.get_rank()))].split(BATCH)[step]
 
@@ -189,6 +197,7 @@ def plain_jobs():
         "dropout, ignored": train(dropout, on_fault="raise", ignore=["shared-noise"]),
         "dropout, short": train(dropout, steps=3),
         "dropout, sharded": train(dropout, wrap=sharded),
+        "dropout, restarted": restarted(dropout),
         "latent": train(lambda x: x + torch.randn_like(x)),
         "actions": train(lambda x: x + torch.distributions.Categorical(logits=x).sample()[:, None] / 12),
         "compiled": train(dropout, wrap=compiled),

@@ -1,16 +1,18 @@
 """What needs no second rank: schedules, bad input, and a store that stops answering."""
 
+import gc
 import math
 import os
 import signal
 import subprocess
 import sys
+import weakref
 from datetime import timedelta
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed import TCPStore
+from torch.distributed import HashStore, TCPStore
 from torch.optim import lr_scheduler as lr
 
 from samerun import guard
@@ -98,6 +100,42 @@ def test_one_process_checks_its_schedule(on_fault):
             optimizer.step()
             scheduler.step()
     assert [fault.code for fault in watching.faults] == ["schedule-horizon"]
+
+
+def test_a_guard_that_is_kept_keeps_no_model():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    watching = guard.watch(model, optimizer, lr.PolynomialLR(optimizer, 100), total_steps=100)
+    optimizer.step()
+    gone = [weakref.ref(model), weakref.ref(optimizer)]
+    del model, optimizer
+    gc.collect()
+    assert [reference() for reference in gone] == [None, None]
+    watching.close()
+    assert watching.unchecked == []
+
+
+def test_after_a_restart_ranks_hear_each_other_and_not_the_attempt_before():
+    store = HashStore()
+
+    def attempt():
+        boards = [board.Board(store, "test", rank, 2) for rank in range(2)]
+        for notes in boards:
+            notes.exchange()
+        return boards
+
+    _, old = attempt()
+    old.post_summary(1, "old")
+    old.post_fault("replica-drift", "old")
+    old.exchange()
+    first, second = attempt()
+    first.exchange([1])
+    assert (first.summaries, first.faults) == ({}, {})
+    second.post_summary(1, "new")
+    second.post_fault("replica-drift", "new")
+    second.exchange()
+    first.exchange([1])
+    assert (first.summaries, first.faults, first.error) == ({1: "new"}, {"replica-drift": "new"}, None)
 
 
 def test_processes_that_formed_no_group_are_told(monkeypatch):

@@ -10,6 +10,7 @@ FAULTY = {
     "dropout, padded": {"shared-noise"},
     "dropout, short": {"shared-noise"},
     "dropout, sharded": {"shared-noise"},
+    "dropout, restarted": {"shared-noise"},
     "latent": {"shared-noise"},
     "actions": {"shared-noise"},
     "compiled": {"shared-noise"},

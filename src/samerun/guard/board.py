@@ -1,6 +1,10 @@
 """Notes between ranks, through the process group's key-value store.
 
 No collective call is made and no key is waited for, so a rank that is late, dead or unguarded holds nobody up.
+
+torchrun's store outlives a restart of the workers, and its restart count cannot tell the attempts apart: each node
+keeps its own, and leaves out changes of members. So notes are dated by a counter in the store. A rank that finds that
+it has been here before ignores those from before its return.
 """
 
 import json
@@ -25,6 +29,7 @@ class Board:
         self._store, self._prefix, self.rank = store, prefix, rank
         self.peer = (rank + 1) % size
         self._outbox: deque[tuple[str, str]] = deque(maxlen=64)
+        self._since: int | None = None
         self._thread: threading.Thread | None = None
         self.summaries: dict[int, Any] = {}
         self.faults: dict[str, Any] = {}
@@ -48,20 +53,38 @@ class Board:
     def _talk(self, steps: list[int]) -> None:
         store, any_fault = self._store, f"{self._prefix}/faulty"
         try:
+            if self._since is None:
+                self._since = self._now() if store.add(f"{self._prefix}/arrivals/{self.rank}", 1) > 1 else 0
             while self._outbox:
                 key, text = self._outbox.popleft()
-                # The first rank to report a fault keeps the key, so that all read the same report.
-                store.compare_set(key, "", text)
+                self._write(key, text)
                 if key.startswith(f"{self._prefix}/fault/"):
                     store.set(any_fault, "1")
             for step in steps:
-                if not store.check([key := f"{self._prefix}/summary/{self.peer}/{step}"]):
+                if (summary := self._read(key := f"{self._prefix}/summary/{self.peer}/{step}")) is None:
                     break
-                self.summaries[step] = json.loads(store.get(key))
+                self.summaries[step] = summary
                 store.delete_key(key)
             if store.check([any_fault]):
                 for code in FIXES:
-                    if code not in self.faults and store.check([key := f"{self._prefix}/fault/{code}"]):
-                        self.faults[code] = json.loads(store.get(key))
+                    if code not in self.faults and (fault := self._read(f"{self._prefix}/fault/{code}")) is not None:
+                        self.faults[code] = fault
         except Exception as error:
             self.error = error
+
+    def _now(self) -> int:
+        return self._store.add(f"{self._prefix}/clock", 1)
+
+    def _write(self, key: str, text: str) -> None:
+        """The first rank to report a fault keeps the key, so that all read the same report."""
+        note = f"{self._now()} {text}"
+        held = self._store.compare_set(key, "", note).decode()
+        if held != note and (self._is_stale(held) or "/summary/" in key):
+            self._store.compare_set(key, held, note)
+
+    def _read(self, key: str) -> Any:
+        note = self._store.get(key).decode() if self._store.check([key]) else None
+        return None if note is None or self._is_stale(note) else json.loads(note.partition(" ")[2])
+
+    def _is_stale(self, note: str) -> bool:
+        return int(note.partition(" ")[0]) < (self._since or 0)

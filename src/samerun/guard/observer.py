@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +31,7 @@ class Observer:
     """Hooks on the model last for the first steps only. Without `hook_inputs`, the caller shows each batch."""
 
     def __init__(self, model: nn.Module, hook_inputs: bool) -> None:
-        self._model = model
+        self._model = weakref.proxy(model)
         self._rows: list[str] = []
         self._sizes: set[int] = set()
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []

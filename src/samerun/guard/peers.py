@@ -41,6 +41,7 @@ def open_board(group: "dist.ProcessGroup | None") -> Board | None:
     group = group or dist.group.WORLD
     assert group is not None
     _made[name := group.group_name] += 1
-    # A launcher's store outlives a restart of the workers.
-    prefix = f"samerun-guard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_made[name]}"
-    return Board(dist.distributed_c10d._get_process_group_store(group), prefix, group.rank(), group.size())
+    prefix = f"samerun-guard/{group.size()}/{_made[name]}"
+    board = Board(dist.distributed_c10d._get_process_group_store(group), prefix, group.rank(), group.size())
+    board.exchange()
+    return board

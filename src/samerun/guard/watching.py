@@ -1,8 +1,9 @@
 """The guard: follow the optimizer's steps, compare with the next rank, and report."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Collection
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from samerun.guard.comparison import Comparison, Summary
 from samerun.guard.faults import UNCHECKED, Action, Fault, GuardWarning, check_options
 from samerun.guard.observer import BATCH_STEPS, NOISE_STEPS, Observer
 from samerun.guard.schedule import ScheduleCheck
+from samerun.saying import drop_unwritten
 
 _EARLY_CHECKS = (1, 2, NOISE_STEPS, 8, 16, BATCH_STEPS, 64)
 _CHECK_EVERY = 100
@@ -57,6 +59,14 @@ def innermost(optimizer: Any) -> torch.optim.Optimizer | None:
     return optimizer if hasattr(optimizer, "_optimizer_step_post_hooks") else None
 
 
+@dataclass
+class _Watched:
+    """Only the optimizer's hooks hold this, so a guard that is kept for its results keeps no model alive."""
+
+    model: nn.Module | None
+    schedule: ScheduleCheck | None = None
+
+
 class Guard:
     """Made by `watch`. `faults` holds what it has found, and `unchecked` says what it could not look at."""
 
@@ -74,7 +84,9 @@ class Guard:
     ) -> None:
         self.faults: list[Fault] = []
         self.unchecked: list[str] = []
-        self._model, self._on_fault, self._ignore = model, on_fault, set(ignore)
+        self._on_fault, self._ignore = on_fault, set(ignore)
+        watched = _Watched(model)
+        self._watched = weakref.ref(watched)
         self._first_pass_steps = first_pass_steps
         self._step = self._listen_until = 0
         self._observed: list[dict[str, Any]] = []
@@ -95,11 +107,10 @@ class Guard:
             ranks = [dist.get_global_rank(group, rank) if group else rank for rank in (board.rank, board.peer)]
             self._comparison = Comparison((ranks[0], ranks[1]), known_replicas=group is not None)
         processes = dist.get_world_size(group) if self._board else 1
-        self._schedule = None
         if scheduler is not None and total_steps and "schedule-horizon" not in ignore:
-            self._schedule = ScheduleCheck(scheduler, total_steps, processes)
-        inner.register_step_pre_hook(self._hook(self._before_step))
-        inner.register_step_post_hook(self._hook(self._after_step))
+            watched.schedule = ScheduleCheck(scheduler, total_steps, processes)
+        inner.register_step_pre_hook(self._hook(self._before_step, watched))
+        inner.register_step_post_hook(self._hook(self._after_step, watched))
         self._is_active = True
 
     def close(self) -> None:
@@ -118,10 +129,12 @@ class Guard:
         if self._observer is not None:
             self._observer.see(batch)
 
-    def _hook(self, action: Callable[[torch.optim.Optimizer], list[Fault]]) -> Callable[..., None]:
+    def _hook(
+        self, action: Callable[[torch.optim.Optimizer, _Watched], list[Fault]], watched: _Watched
+    ) -> Callable[..., None]:
         def hook(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             if self._is_active:
-                self._report(self._safely(lambda: action(optimizer)), self._on_fault)
+                self._report(self._safely(lambda: action(optimizer, watched)), self._on_fault)
 
         uncompiled: Callable[..., None] = torch.compiler.disable(hook)
         return uncompiled
@@ -137,21 +150,22 @@ class Guard:
             self._skip(f"anything after step {self._step}: {type(error).__name__}: {error}")
             return []
 
-    def _before_step(self, optimizer: torch.optim.Optimizer) -> list[Fault]:
+    def _before_step(self, optimizer: torch.optim.Optimizer, watched: _Watched) -> list[Fault]:
+        assert watched.model is not None
         step = self._step + 1
         if self._board is not None and (step in _EARLY_CHECKS or step % _CHECK_EVERY == 0):
             rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-            self._summary = {"step": step, "weights": fingerprints.weights(self._model), "rates": rates}
+            self._summary = {"step": step, "weights": fingerprints.weights(watched.model), "rates": rates}
             if step == 1:
                 self._summary["start"] = self._start
         return []
 
-    def _after_step(self, _: torch.optim.Optimizer) -> list[Fault]:
+    def _after_step(self, _: torch.optim.Optimizer, watched: _Watched) -> list[Fault]:
         self._step += 1
         if self._observer is not None:
             self._observe(self._observer)
         found = self._consult() if self._summary or self._step <= self._listen_until else []
-        misfit = self._schedule and self._schedule.after_step(self._step)
+        misfit = watched.schedule and watched.schedule.after_step(self._step)
         return [*found, misfit] if misfit else found
 
     def _observe(self, observer: Observer) -> None:
@@ -209,12 +223,12 @@ class Guard:
         # One warning is enough, unless no step is left in which the first rank would hear of the fault.
         if alone or self._board is None or self._board.rank == 0:
             for fault in new:
-                warnings.warn(str(fault), GuardWarning, stacklevel=1)
+                _warn(str(fault))
 
     def _skip(self, what: str) -> None:
         self.unchecked.append(what)
         if UNCHECKED not in self._ignore:
-            warnings.warn(f"[{UNCHECKED}] samerun's guard cannot check {what}", GuardWarning, stacklevel=1)
+            _warn(f"[{UNCHECKED}] samerun's guard cannot check {what}")
 
     def _stop_comparing(self, reason: str) -> None:
         self._stop_observing()
@@ -230,3 +244,10 @@ class Guard:
         self._stop_observing()
         # The optimizer may be looping over its hooks right now, so they stay and do nothing.
         self._is_active = False
+        if (watched := self._watched()) is not None:
+            watched.model = watched.schedule = None
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, GuardWarning, stacklevel=1)
+    drop_unwritten()
