@@ -1,4 +1,4 @@
-"""`report` on 1,024 ranks against 100, and the page for 64.
+"""`report` on 1,024 ranks against 100, the page for 64, and a record of 3 million steps against a tenth of it.
 
 The records are one real rank's, copied with other samples and seeds.
 """
@@ -42,6 +42,19 @@ def multiply(stream: Stream, world: int, folder: Path, faulty: bool = False) -> 
         writer.close()
 
 
+def every_step(steps: int, folder: Path) -> None:
+    """Far denser than the probe writes."""
+    writer = Writer(folder, "dense")
+    writer.add(schema.Process(1, "node", 0.0, "train.py", "2"))
+    writer.add(schema.Optimizer(0, "SGD", -1, -1, [], [], built_in=True))
+    for index in range(steps):
+        writer.add(schema.Step(index, 0, index, 8 * index, [0.1], 8, 1))
+        if index % 50_000 == 0:
+            writer.flush()
+    writer.flush()
+    writer.close()
+
+
 with tempfile.TemporaryDirectory() as temporary:
     folder = Path(temporary)
     source = program(loss="loss = F.cross_entropy(model(F.dropout(x, 0.1)), y)").replace("// world, 2", "// world, 10")
@@ -60,3 +73,8 @@ with tempfile.TemporaryDirectory() as temporary:
     multiply(read_run(folder / "real").first, 64, folder / "64", faulty=True)
     assert "shared-noise]" in samerun(["report", "--html", "page.html", "64"], folder).output
     print(f"the page for 64 ranks that share their noise: {(folder / 'page.html').stat().st_size / 1e3:.0f} kB")
+    for steps in (300_000, 3_000_000):
+        every_step(steps, folder / str(steps))
+        cost = samerun(["report", str(steps)], folder)
+        assert "\nunproven:" in cost.output, cost.output
+        print(f"{steps:,} steps in one file: {cost.cpu_seconds:.1f} CPU s, {cost.peak_megabytes:.0f} MB")

@@ -45,5 +45,5 @@ def test_two_nodes_and_an_elastic_restart(tmp_path):
         "repeated-order"
     ]
     run = read_run(tmp_path / "records")
-    assert len(run.all_streams) > len(run.streams) == 2
+    assert run.attempts > 1 and len(run.streams) == 2
     assert run.finished

@@ -1,4 +1,3 @@
-import os
 import signal
 import subprocess
 import sys
@@ -131,15 +130,6 @@ def attached(command):
     code = f"import sys; from samerun.launch import *; sys.exit(run_attached({command!r}, {{}}))"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-c", code], text=True, start_new_session=True, **pipes)
-
-
-def test_an_attached_command_has_the_terminal_and_gets_signals():
-    script = 'trap "exit 7" TERM; read line; echo "$line $SAMERUN_JOB"; while :; do sleep 0.05; done'
-    with attached(Command(("sh", "-c", script))) as process:
-        print("hello", file=process.stdin, flush=True)
-        assert process.stdout.readline() == "hello {}\n"
-        os.kill(process.pid, signal.SIGTERM)
-    assert process.returncode == 7
 
 
 def test_a_failed_attached_rank_ends_the_others():

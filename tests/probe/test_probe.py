@@ -6,9 +6,11 @@ import pytest
 from programs import PARTS, lines, program
 
 from samerun import checking
+from samerun.evidence.replicas import first_unequal_weights
 from samerun.record import schema
 from samerun.record.layout import FRAME
 from samerun.record.reader import read_run
+from samerun.record.run import Runs
 from samerun.settings import Settings
 
 FRAMEWORKS = Path(__file__).with_name("frameworks.py")
@@ -33,6 +35,22 @@ def test_an_observed_run_is_bit_identical(run_script, tmp_path, framework, sampl
     assert run.first.status.samples == samples
     assert run.frameworks[:1] == [framework] * (framework != "plain")
     assert {draw.name for draw in run.first.training[0].draws} == {"random", "normal", "rand"}
+
+
+def test_nothing_that_the_script_drops_is_kept_alive(run_script, tmp_path):
+    assert run_script(FRAMEWORKS.with_name("folds.py"), n=2, record=tmp_path / "record").splitlines()[-1] == "{}"
+    run = read_run(tmp_path / "record")
+    assert run.finished and not run.notes("fault")
+    assert len(run.first.models) == len(run.first.optimizers) == 9
+    assert all(batch.indices for batch in run.first.training)
+
+
+def test_a_model_that_one_rank_keeps_longer_is_no_drift(run_script, script, tmp_path):
+    net = lines(PARTS["net"], "kept = nn.Linear(6, 1)\nkept(X)\nkept = kept if rank else None")
+    run_script(script(net=net, end="kept = None"), n=2, record=tmp_path / "record")
+    run = read_run(tmp_path / "record")
+    assert len({stream.steps[0].weights for stream in run.streams}) == 2
+    assert first_unequal_weights(Runs(run)) is None
 
 
 def test_a_record_holds_no_data_and_no_secret(run_script, script, tmp_path, monkeypatch):
@@ -79,6 +97,18 @@ def test_a_full_disk_turns_the_probe_off_and_training_goes_on(run_script, script
     assert "recording stopped" in output
     assert "epoch 1" in output
     assert read_run(tmp_path / "r").first.end is None
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_nor_does_training_end_when_the_log_is_on_that_disk_too(run_script, script, tmp_path):
+    full = """
+    import resource, time
+    sys.stderr = open("/dev/full", "w", buffering=1)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
+    """
+    output = run_script(script(seed=full, end="time.sleep(0.6); print('epoch', epoch)"), record=tmp_path / "r")
+    assert "epoch 1" in output
+    assert read_run(tmp_path / "r").first.status.ended == "off"
 
 
 def test_scripted_and_compiled_code_still_runs(run_script, script, tmp_path):

@@ -1,6 +1,7 @@
 """`record` and `report`: observe a run where it lives, and judge its record anywhere."""
 
-import sys
+import errno
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,24 +12,27 @@ from samerun.errors import SamerunError
 from samerun.evidence.endings import first_failure, whereabouts
 from samerun.findings import Result
 from samerun.launch import Command, run_attached
-from samerun.record.reader import read_run, read_status, record_files
+from samerun.record.reader import read_run, record_files
 from samerun.record.run import Run, Runs
+from samerun.saying import say
 from samerun.secrets import Secrets
 from samerun.settings import Settings
 
 
 def record(command: Command, folder: Path) -> int:
+    """What the folder already holds stays, since a requeued job comes back with the same one."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise SamerunError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+        # A mistyped path is worth stopping for. A full disk is not: the probe says so, and training goes on.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise SamerunError(f"Cannot make the folder {folder}: {error.strerror}.") from error
     before = set(record_files(folder))
-    # Nodes that share a disk write to one folder at once, so only a run that has ended is in the way.
-    if any((status := read_status(path)) and status.ended for path in before):
-        raise SamerunError(f"{folder} already holds a record. Give each run a folder of its own.")
-    exit_code = run_attached(command, {"samerun.probe": {"folder": str(folder.absolute())}})
+    exit_code = run_attached(
+        command, {"samerun.probe": {"folder": str(folder.absolute()), "launch": os.urandom(4).hex()}}
+    )
     if not set(record_files(folder)) - before:
-        print(f"samerun: no PyTorch training was seen, so {folder} holds no record of this command", file=sys.stderr)
+        say(f"no PyTorch training was seen, so {folder} holds no record of this command")
     return exit_code
 
 

@@ -1,5 +1,6 @@
 """Turns records, and what the replay measured, into a result."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from samerun.evidence.axes import columns
 from samerun.evidence.endings import whereabouts
 from samerun.evidence.gradients import layers, measured
 from samerun.findings import Check, Result, Side
+from samerun.record import attempts
 from samerun.record.replayed import Gap, Replay, relative
 from samerun.record.run import Run, Runs
 from samerun.rules._kit import count, named
@@ -29,6 +31,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         for check in checks
         if check.name == "low-precision" and check.status == "skipped"
     ]
+    notes += [_attempts(name, run) for name, run in sides.items() if run and run.attempts > 1]
     setups = {(run.device, run.world, len(run.streams)) for run in sides.values() if run}
     if runs.reference and setups == {("cpu", 1, 1)}:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")
@@ -42,6 +45,12 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         coverage=coverage(runs.replay, findings, checks),
         first_steps=tuple(runs.replay.first_steps if runs.replay else ()),
     )
+
+
+def _attempts(name: str, run: Run) -> str:
+    began = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(max(attempts.began(run.streams), 0), 2**32)))
+    which = "A later one went on with its training" if run.continued_by else "It is the last that trained"
+    return f"The {name}'s folder holds {run.attempts} attempts. Only the one that began at {began} is judged. {which}."
 
 
 def _unshown(run: Run) -> list[str]:
@@ -69,7 +78,9 @@ def _gaps(name: str, run: Run) -> list[str]:
         shown = ", ".join(map(str, missing[:_NAMED_RANKS])) + (", ..." if len(missing) > _NAMED_RANKS else "")
         gaps.append(f"the {name} has no file for rank{'s' * (len(missing) > 1)} {shown} of {run.world}")
     stopped = any(stream.end and stream.end.how == "stopped" for stream in run.streams)
-    for stream in [] if stopped else run.streams[:1024]:
+    # It is no gap that an attempt was cut short, if another saw the job to its end.
+    recovered = run.continued_by and all(stream.finished for stream in run.continued_by)
+    for stream in [] if stopped or recovered else run.streams[:1024]:
         if stream.end is None and not run.hung:
             gaps.append(f"the {name}'s record was cut off: rank {stream.rank} {whereabouts(stream)}")
         elif stream.end is not None and stream.end.how == "crashed" and not stream.end.communicating:

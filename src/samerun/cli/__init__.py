@@ -32,6 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             signal.signal(number, _terminate)
         from samerun.cli.app import dispatch
 
+        if arguments is None:
+            from samerun.launch.attached import claim_process
+
+            claim_process()
         return dispatch(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt as interrupt:
         _complain("interrupted")

@@ -1,5 +1,6 @@
 """Where a run's replicas disagree."""
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,19 +9,36 @@ from samerun.record.run import Run, Runs
 
 # Norms of equal tensors can differ in their last digits between kinds of processor.
 _NORM_SLACK = 1e-6
+_INDEX = operator.attrgetter("index")
 
 
 def steps_side_by_side(run: Run) -> Iterator[list[schema.Step]]:
-    tables = [{step.index: step for step in stream.steps} for stream in run.replicas]
-    for index in tables[0]:
-        if all(index in table for table in tables):
-            yield [table[index] for table in tables]
+    columns = [stream.steps for stream in run.replicas]
+    indices = list(map(_INDEX, columns[0]))
+    if any(list(map(_INDEX, steps)) != indices for steps in columns[1:]):
+        common = sorted(set(indices).intersection(*(map(_INDEX, steps) for steps in columns[1:])))
+        tables = (dict(zip(map(_INDEX, steps), steps, strict=True)) for steps in columns)
+        columns = [list(map(table.__getitem__, common)) for table in tables]
+    return map(list, zip(*columns, strict=True))
 
 
 def first_disagreement(run: Run, measure: Callable[[schema.Step], object]) -> list[schema.Step] | None:
     for steps in steps_side_by_side(run):
-        values = [measure(step) for step in steps]
-        if None not in values and any(value != values[0] for value in values):
+        values = list(map(measure, steps))
+        if values.count(values[0]) < len(values) and None not in values:
+            return steps
+    return None
+
+
+def first_unequal_weights(runs: Runs) -> list[schema.Step] | None:
+    """Digests of different sets of tensors only count once a tensor is known to differ."""
+    named = next(disagreements(runs, lambda detail: detail.weights), None)
+    for steps in steps_side_by_side(runs.candidate):
+        if steps[0].weights is None:
+            continue
+        digests = {step.weights for step in steps}
+        is_comparable = len({step.weighed for step in steps}) == 1 or (named and steps[0].index >= named.step)
+        if is_comparable and len(digests) > 1 and None not in digests:
             return steps
     return None
 
@@ -60,7 +78,7 @@ def lone_disagreement(runs: Runs) -> list[schema.Step] | None:
     if own_shards(runs) or next(disagreements(runs, lambda detail: detail.weights), None) is None:
         return None
     steps = first_disagreement(runs.candidate, lambda step: step.gradients)
-    parted = first_disagreement(runs.candidate, lambda step: step.weights)
+    parted = first_unequal_weights(runs)
     if steps is None or parted is None or parted[0].index <= steps[0].index:
         return None
     norms = [step.gradient_norm or 0.0 for step in steps]

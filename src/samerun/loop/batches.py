@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.loop.signals import PerReplica, Signal, contained, position
@@ -17,14 +18,17 @@ from samerun.loop.tensors import tensors_in
 
 Use = Literal["waiting", "evaluated", "forwarded", "trained"]
 _LONGEST_QUEUE = 4096
+_MOST_HELD = 8
+_GONE: DataLoader[Any] = DataLoader(())  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)
 class Pass:
-    """One iteration over a loader."""
+    """One iteration over a loader. It keeps neither the loader nor its data set alive."""
 
     number: int
-    loader: Any
+    # The loader, and then any stand-in that lives as long as the iterator.
+    loaders: list[weakref.ref[Any]]
     built_at: Stack
     iterated_at: Stack
     # One rank reads for all, and hands out slices.
@@ -35,6 +39,11 @@ class Pass:
     recognised: bool = False
     uses: set[Use] = field(default_factory=set)
     queue: collections.deque["Batch"] = field(default_factory=lambda: collections.deque(maxlen=_LONGEST_QUEUE))
+
+    @property
+    def loader(self) -> Any:
+        """An empty one, once the script has dropped both the loader and its iterator."""
+        return next((loader for reference in self.loaders if (loader := reference()) is not None), _GONE)
 
     @property
     def evaluates(self) -> bool:
@@ -56,6 +65,7 @@ class Batch:
     notes: dict[str, Any] = field(default_factory=dict)
     # Set, until it has been announced, where the samples are only known as rows of these.
     rows: list[Tensor] = field(default_factory=list)
+    loosened_rows: list[weakref.ref[Tensor]] = field(default_factory=list)
     shape: tuple[int, ...] = ()
     stack: Stack = ()
     use: Use = "waiting"
@@ -64,6 +74,17 @@ class Batch:
 
     # Its rows that last went into a model, where the script cuts it into micro-batches itself.
     part: range | None = None
+
+    def loosen(self) -> None:
+        """Leave it to the script whether its rows live on."""
+        if self.rows:
+            self.loosened_rows, self.rows = list(map(weakref.ref, self.rows)), []
+
+    def hold(self) -> None:
+        rows = [tensor for reference in self.loosened_rows if (tensor := reference()) is not None]
+        if rows and len(rows) == len(self.loosened_rows):
+            self.rows = rows
+        self.loosened_rows = []
 
     def holds(self, inputs: list[Tensor]) -> bool:
         for tensor in inputs:
@@ -120,6 +141,9 @@ class Feed:
         assert source is not None
         batch.tensors = [weakref.ref(t if t._base is None else t._base) for _, t in tensors_in(data)]
         source.queue.append(batch)
+        if len(source.queue) > _MOST_HELD:
+            # No model takes them, as when a script reads through its data for statistics.
+            source.queue[-_MOST_HELD - 1].loosen()
         source.delivered += 1
         if source not in self.passes:
             self.passes.append(source)
@@ -203,12 +227,18 @@ class Feed:
 
     @staticmethod
     def _is_stale(old: Pass, new: Pass) -> bool:
+        tensors = (reference() for batch in old.queue for reference in batch.tensors)
+        # As after a `break`. Only a batch that the script still has could be recognised.
+        if old.abandoned and old.queue[0].use == "waiting" and all(tensor is None for tensor in tensors):
+            return True
         unused = "trained" not in old.uses and "forwarded" not in old.uses
         return (old.abandoned or old.loader is new.loader) and (unused or old.queue[-1].use == "trained")
 
     @staticmethod
     def _mark(batch: Batch, use: Use) -> None:
         batch.use = use
+        if batch.loosened_rows:
+            batch.hold()
         if batch.source is not None:
             batch.source.uses.add(use)
 

@@ -45,7 +45,7 @@ class Census:
         return found
 
     def _unreached(self, reached: Collection[int], held: Collection[int]) -> list[nn.Module]:
-        # `models` keeps whatever was once called, such as a copy that was made for one evaluation.
+        # `models.keep_alive` keeps whatever was once called, such as a copy that was made for one evaluation.
         dropped = {
             id(part)
             for model in models.known_models()

@@ -1,6 +1,9 @@
 """A weak mapping by identity, for look-ups that happen in every step. torch's own builds a key each time."""
 
+import functools
+import itertools
 import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -25,5 +28,36 @@ class ByIdentity(Generic[T]):
     def get(self, key: object) -> T | None:
         return self._values.get(id(key))
 
+    def pop(self, key: object) -> T | None:
+        self._watchers.pop(id(key), None)
+        return self._values.pop(id(key), None)
+
     def values(self) -> list[T]:
-        return list(self._values.values())
+        # A copy is made in one go, so no key can die in the middle of it.
+        return list(self._values.copy().values())
+
+
+_serials: ByIdentity[int] = ByIdentity()
+_next_serial = itertools.count()
+
+
+def serial(thing: object) -> int:
+    """Like `id`, but never used again for another object."""
+    if thing not in _serials:
+        _serials[thing] = next(_next_serial)
+    return _serials[thing]
+
+
+def by_class(ask: Callable[[type], T]) -> Callable[[Hashable], T]:
+    """A cache that lets classes go: one that a function defines can hold a model or a data set in its closures."""
+    answers: ByIdentity[T] = ByIdentity()
+
+    @functools.wraps(ask)
+    def cached(kind: Any) -> T:
+        try:
+            return answers._values[id(kind)]
+        except KeyError:
+            answer = answers[kind] = ask(kind)
+            return answer
+
+    return cached

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun.inject.frames import Stack, is_users, user_stack
+from samerun.inject.frames import is_users, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.batches import Batch, Pass, feed, rows_of
 from samerun.loop.identity import ByIdentity
@@ -71,22 +72,23 @@ pass_ended: Signal[[Pass]] = Signal()
 collating: Signal[[Fetch, Any]] = Signal()
 collation: Collation | None = None
 
+_SETTINGS = frozenset(vars(DataLoader(())))  # type: ignore[arg-type]
 _built_at = WeakIdKeyDictionary()
-_built_for: dict[tuple[int, type], Stack] = {}
 _sources: ByIdentity[Pass | _Outer] = ByIdentity()
 _outers: PerReplica[list[_Outer]] = PerReplica(list)
 
 
 def _build(call: Call, loader: Any, /, *args: Any, **kwargs: Any) -> None:
     call(loader, *args, **kwargs)
-    dataset = loader.dataset
-    if type(dataset).__name__ == "IterableDatasetShard":
-        dataset = dataset.dataset
-    key = id(dataset), type(dataset)
     # Frameworks rebuild a loader around its data set; the user's own line is where its batch size is set.
-    if key not in _built_for or _called_by_user():
-        _built_for[key] = user_stack()
-    _built_at[loader] = _built_for[key]
+    others = () if _called_by_user() else reversed(list(_built_at.items()))
+    stack = next((stack for other, stack in others if _dataset_of(other) is _dataset_of(loader)), None)
+    _built_at[loader] = user_stack() if stack is None else stack
+
+
+def _dataset_of(loader: Any) -> Any:
+    dataset = loader.dataset
+    return dataset.dataset if type(dataset).__name__ == "IterableDatasetShard" else dataset
 
 
 def _called_by_user() -> bool:
@@ -99,7 +101,7 @@ def _called_by_user() -> bool:
 
 
 def _begin(loader: Any, iterator: Any, dispatched: bool = False) -> Pass:
-    source = Pass(feed().passes_begun, loader, _built_at.get(loader, ()), user_stack(), dispatched)
+    source = Pass(feed().passes_begun, [weakref.ref(loader)], _built_at.get(loader, ()), user_stack(), dispatched)
     source.iterator = weakref.ref(iterator)
     feed().begin(source)
     pass_begun(source)
@@ -113,8 +115,23 @@ def _end(source: Pass) -> None:
 
 
 def _follow(iterator: Any, loader: Any) -> None:
-    if thread.fetch is None:
-        _sources[iterator] = _outers()[-1] if _outers() else _begin(loader, iterator)
+    if thread.fetch is not None:
+        return
+    if _outers():
+        _sources[iterator] = _outers()[-1]
+        return
+    source = _sources[iterator] = _begin(loader, iterator)
+    # An iterator outlives its loader in `for batch in DataLoader(...)`. But where the loader holds the iterator, the
+    # cycle would keep both, and their workers, so the iterator gets the loader's settings alone.
+    holds_iterator = loader.persistent_workers or type(loader).__iter__ is not DataLoader.__iter__
+    iterator._samerun_loader = _settings_of(loader) if holds_iterator else loader
+    source.loaders.append(weakref.ref(iterator._samerun_loader))
+
+
+def _settings_of(loader: Any) -> Any:
+    twin = object.__new__(DataLoader)
+    vars(twin).update({name: value for name, value in vars(loader).items() if name in _SETTINGS}, _iterator=None)
+    return twin
 
 
 def _start_iterator(call: Call, iterator: Any, /, loader: Any) -> None:

@@ -1,7 +1,10 @@
 """Which model a module belongs to, named alike on every rank and side however it is wrapped."""
 
-import functools
+import bisect
+import collections
+import gc
 import itertools
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun.inject.frames import Stack, user_stack
 from samerun.inject.intercept import Call, Layer, intercept
-from samerun.loop.identity import ByIdentity
+from samerun.loop.identity import ByIdentity, by_class
 from samerun.loop.signals import PerReplica, position, thread
 
 # Class name -> the attribute that holds what it wraps. By name, so that nothing is imported for it.
@@ -26,6 +29,8 @@ _WRAPPERS = {
     "_FabricModule": "_forward_module",
 }
 WRAPPED_ATTRIBUTES = frozenset(_WRAPPERS.values())
+_GONE = nn.Module()
+_MOST_KEPT_VALUES = 1 << 25
 
 
 class _Birth(NamedTuple):
@@ -45,14 +50,22 @@ class Held(NamedTuple):
 
 
 class Model:
-    """A module that is part of no other, and holds weights. `key` is the same wherever the script runs."""
+    """A module that is part of no other, and holds weights. `key` is the same wherever the script runs.
+
+    It does not keep the module alive. Once the script has dropped that, `root` is an empty module.
+    """
 
     def __init__(self, root: nn.Module, key: str) -> None:
-        self.root = root
+        self._root = weakref.ref(root)
         self.key = key
         self.name = type(root).__name__
         # The keys of its parts that were called before they were put into it, as is done to find a layer's width.
         self.absorbed: list[str] = []
+
+    @property
+    def root(self) -> nn.Module:
+        root = self._root()
+        return _GONE if root is None else root
 
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         return walk(self.root)
@@ -62,11 +75,20 @@ class Model:
         return _held(self.root)
 
 
+class _Known:
+    def __init__(self) -> None:
+        self.roots: ByIdentity[Model] = ByIdentity()
+        # By layout, when each model was born. The dead count, so that no key depends on when garbage is collected.
+        self.births: dict[str, list[int]] = collections.defaultdict(list)
+        self.kept: list[nn.Module] | None = None
+        self.newly_kept_values = 0
+
+
 _births = WeakIdKeyDictionary()
 _models: ByIdentity[Model | None] = ByIdentity()
 _order = itertools.count()
 _born_so_far = [0]
-_roots: PerReplica[dict[int, Model]] = PerReplica(dict)
+_known = PerReplica(_Known)
 
 
 def built_at(module: nn.Module, parameter: str | None = None) -> Stack:
@@ -75,16 +97,24 @@ def built_at(module: nn.Module, parameter: str | None = None) -> Stack:
 
 
 def known_models() -> list[Model]:
-    return list(_roots().values())
+    """Those that live. Garbage that has not been collected yet is among them."""
+    return _known().roots.values()
+
+
+def keep_alive() -> None:
+    """For a check, which reads models after the script is done with them. A real job's are never kept."""
+    if (known := _known()).kept is None:
+        known.kept = [model.root for model in known_models()]
+        known.newly_kept_values = sum(map(_size, known.kept))
 
 
 def model_of(module: nn.Module) -> Model | None:
     """None for a module that holds no weights, such as a loss."""
-    try:
-        return _models[module]
-    except KeyError:
+    model = _models.get(module)
+    # A part may outlive its model, as an encoder does after pretraining.
+    if (module not in _models) if model is None else model.root is _GONE:
         model = _models[module] = _adopt(module) if next(module.parameters(), None) is not None else None
-        return model
+    return model
 
 
 def models_holding(tensors: list[Tensor]) -> list[Model]:
@@ -109,13 +139,13 @@ def births() -> int:
     return _born_so_far[0]
 
 
-@functools.cache
+@by_class
 def is_transparent(kind: type) -> bool:
     """Whether calls of this class depend on the setup: Lightning only calls its module under DDP."""
     return any(base.__name__ in _WRAPPERS or base.__name__ == "LightningModule" for base in kind.__mro__)
 
 
-@functools.cache
+@by_class
 def _wrapped_attribute(kind: type) -> str | None:
     return next((_WRAPPERS[base.__name__] for base in kind.__mro__ if base.__name__ in _WRAPPERS), None)
 
@@ -175,22 +205,42 @@ def layout(root: nn.Module) -> str:
 
 
 def _adopt(module: nn.Module) -> Model:
+    known = _known()
+    _let_go_of_the_dropped(known)
     root, *others = _roots_of([module, *living()])
-    if id(root) not in _roots():
-        own = layout(root)
-        born = {id(other): _births[other].order for other in others if other in _births}
-        elders = {id(other): other for other in others if born.get(id(other), 0) < born.get(id(root), 0)}
-        twins = sum(layout(elder) == own for elder in elders.values())
-        _roots()[id(root)] = Model(root, f"{own}-{twins}")
-        _absorb_parts(_roots()[id(root)])
-    return _roots()[id(root)]
+    if root not in known.roots:
+        own, born = layout(root), birth_order(root)
+        uncalled = {id(other): other for other in others if other not in known.roots and birth_order(other) < born}
+        twins = bisect.bisect_left(known.births[own], born) + sum(layout(other) == own for other in uncalled.values())
+        known.roots[root] = Model(root, f"{own}-{twins}")
+        bisect.insort(known.births[own], born)
+        _absorb_parts(known, known.roots[root])
+        if known.kept is not None:
+            known.kept.append(root)
+            known.newly_kept_values += _size(root)
+    return known.roots[root]
 
 
-def _absorb_parts(model: Model) -> None:
+def _let_go_of_the_dropped(known: _Known) -> None:
+    """Cross-validation may have memory for few models. Collecting here frees the same ones on every rank and side."""
+    if known.newly_kept_values > _MOST_KEPT_VALUES:
+        known.kept, known.newly_kept_values = None, 0
+        gc.collect()
+        known.kept = [model.root for model in known_models()]
+
+
+def _size(root: nn.Module) -> int:
+    return sum(held.tensor.numel() for held in _held(root) if not nn.parameter.is_lazy(held.tensor))
+
+
+def _absorb_parts(known: _Known, model: Model) -> None:
     if position().backwards:
         return
     parts = [module for _, module in model.modules()]
-    model.absorbed = [old.key for part in parts[1:] if (old := _roots().pop(id(part), None)) and old.key != model.key]
+    for part in parts[1:]:
+        if old := known.roots.pop(part):
+            known.births[old.key.partition("-")[0]].remove(birth_order(part))
+            model.absorbed += [old.key] * (old.key != model.key)
     for part in parts if model.absorbed else ():
         if _models.get(part) is not None:
             _models[part] = model

@@ -75,6 +75,7 @@ def kept(held: Collection[int], *, afresh: bool = False) -> list[Kept]:
     """
     memory, step = _memory(), position().steps
     memory.held = held
+    models.keep_alive()
     # A subclass of Tensor could run the user's code for a mere shape.
     with torch._C.DisableTorchFunction():
         if afresh or _is_due(memory, step):

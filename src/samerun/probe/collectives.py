@@ -1,5 +1,6 @@
 """Records process groups, how models are spread over them, and which collective a rank is waiting in."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +57,8 @@ def _collective(name: str) -> Call:
 @guarded
 def _note_group() -> None:
     record = recorder()
-    record.add(schema.Group(dist.get_rank(), dist.get_world_size(), str(dist.get_backend()), record.site(user_stack())))
+    site = record.site(user_stack())
+    record.add(schema.Group(dist.get_rank(), dist.get_world_size(), str(dist.get_backend()), site, time.time()))
     record.sync(urgent=True)
 
 

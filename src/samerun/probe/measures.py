@@ -71,6 +71,7 @@ class Measurement:
                 step.shard_gradient_norm = finite(math.hypot(*shards))
             step.gradients = _digest([norm for norm, kept in zip(gradient_norms, whole, strict=True) if kept])
             step.weights = _digest(weight_norms)
+            step.weighed = zlib.crc32(" ".join(self._tensors).encode()) if weight_norms else None
             step.update = finite(change.square().mean().sqrt().item()) if len(change) else 0.0
             step.changed = finite((change[driven] != 0).float().mean().item())
             record.add(step)

@@ -23,7 +23,7 @@ _FRAMEWORKS = {
     "xla": ("torch_xla",),
 }
 
-_optimizers: list[weakref.ref[Optimizer]] = []
+_optimizers: ByIdentity[weakref.ref[Optimizer]] = ByIdentity()
 _schedulers: ByIdentity[tuple[weakref.ref[Any], Stack]] = ByIdentity()
 
 
@@ -63,7 +63,8 @@ def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
 
 def ids_of_held() -> set[int]:
     """Of the tensors that any optimizer holds."""
-    return {id(tensor) for ref in _optimizers if (other := ref()) is not None for tensor in steps.parameters_of(other)}
+    living = (optimizer for reference in _optimizers.values() if (optimizer := reference()) is not None)
+    return {id(tensor) for optimizer in living for tensor in steps.parameters_of(optimizer)}
 
 
 def named_parameters() -> dict[str, Tensor]:
@@ -111,7 +112,11 @@ def _build_scheduler(call: Call, scheduler: Any, /, *args: Any, **kwargs: Any) -
     _note_scheduler(scheduler)
 
 
+def _note_optimizer(optimizer: Optimizer) -> None:
+    _optimizers[optimizer] = weakref.ref(optimizer)
+
+
 def install() -> None:
-    steps.optimizer_built.connect(lambda optimizer: _optimizers.append(weakref.ref(optimizer)))
+    steps.optimizer_built.connect(_note_optimizer)
     for name in ("LRScheduler", "SequentialLR", "ReduceLROnPlateau"):
         intercept(f"torch.optim.lr_scheduler:{name}.__init__", Layer.PROBE, _build_scheduler)

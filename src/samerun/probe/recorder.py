@@ -21,6 +21,7 @@ from samerun.loop.signals import PerReplica, faulted, position, thread
 from samerun.record import schema
 from samerun.record.redaction import redact
 from samerun.record.writer import Writer
+from samerun.saying import say
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,6 +35,7 @@ _FRESH_SECONDS = 0.01
 @dataclass
 class Options:
     folder: Path = Path()
+    launch: str = ""
     checking: bool = False
     diagnostics: Path | None = None
 
@@ -43,6 +45,7 @@ options = Options()
 
 def configure(given: Mapping[str, Any]) -> None:
     options.folder = Path(given["folder"])
+    options.launch = given.get("launch", "")
     options.checking = bool(given.get("checking"))
     options.diagnostics = Path(given["diagnostics"]) if "diagnostics" in given else None
     os.register_at_fork(after_in_child=_start_afresh)
@@ -134,6 +137,7 @@ class Recorder:
         here = position.instances.get(self.replica)
         if here is not None:
             self.status.steps, self.status.backwards, self.status.samples = here.steps, here.backwards, here.samples
+        self.status.milliseconds = time.time_ns() // 1_000_000
         self._writer.set_status(self.status)
 
     def _open(self) -> Writer:
@@ -147,8 +151,10 @@ class Recorder:
                 torch=str(torch.__version__),
                 rank=_number("RANK"),
                 world=_number("WORLD_SIZE"),
-                restart=_number("TORCHELASTIC_RESTART_COUNT") or 0,
+                restart=sum(_number(name) or 0 for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")),
                 replica=self.replica,
+                launch=options.launch,
+                is_checked=options.checking,
             )
         )
         for event in self._early:
@@ -160,9 +166,9 @@ class Recorder:
         """Training goes on without the probe."""
         self.off = Recorder.any_is_off = True
         reason = f"{type(error).__name__}: {error.strerror}" if isinstance(error, OSError) else type(error).__name__
-        print(f"samerun: recording stopped in process {os.getpid()} ({reason}); training goes on", file=sys.stderr)
+        say(f"recording stopped in process {os.getpid()} ({reason}); training goes on")
         if options.checking:
-            traceback.print_exception(error)
+            say("".join(traceback.format_exception(error)))
         try:
             self.note("fault", f"the probe turned itself off at step {position().steps} ({reason})")
             self.status.ended = "off"

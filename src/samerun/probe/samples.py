@@ -108,6 +108,9 @@ def _delivered(batch: Batch) -> None:
         seen.in_pass[source.number] += batch.size
         if source.number not in seen.recorded:
             batches.trained.connect(_trained)
+        if source.number not in seen.recorded or not _is_full(not source.evaluates):
+            # The data set may be gone by the time that the batch is used.
+            batch.notes["indices"] = fingerprints.behind_subsets(source.loader.dataset, batch.indices)[1]
     if record.status.batches % 16 == 0 and record.is_open and not record.is_fresh():
         record.sync()
 
@@ -141,7 +144,7 @@ def write(batch: Batch, training: bool) -> None:
     )
     if source is not None:
         seen.recorded.add(source.number)
-        event.indices = fingerprints.behind_subsets(source.loader.dataset, batch.indices)[1]
+        event.indices = batch.notes.get("indices")
     if seen.batches < _MOST_BATCHES_WITH_DRAWS:
         event.draws = fetch_draws(batch.notes)
     with_coarse = training and seen.samples[training] < _MOST_COARSE

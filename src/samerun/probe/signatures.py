@@ -15,7 +15,7 @@ from samerun.inject.frames import Stack
 from samerun.inject.intercept import Call, Handler, Layer, intercept
 from samerun.loop import batches, loaders, models, steps
 from samerun.loop.batches import Batch
-from samerun.loop.identity import ByIdentity
+from samerun.loop.identity import ByIdentity, serial
 from samerun.loop.models import Model
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import tensors_in
@@ -190,7 +190,7 @@ def _sign(signing: _Signing, optimizer: Optimizer) -> None:
 
 
 def _count(signing: _Signing, optimizer: Optimizer) -> None:
-    signing.recent.append(id(optimizer))
+    signing.recent.append(serial(optimizer))
     signing.optimizers, signing.has_begun = len(set(signing.recent)), False
 
 

@@ -36,18 +36,18 @@ class Followed:
     samples: int = 0
     backwards: int = 0
     scheduler: schema.Scheduler | None = None
-    # The fields of its last step, if that was not written.
-    left_out: tuple[Any, ...] | None = None
 
 
 class _Steps:
     def __init__(self) -> None:
         self.followed: ByIdentity[Followed] = ByIdentity()
         self.count = 0
+        # By optimizer, which may be gone before the end: the fields of its last step, if that was not written.
+        self.left_out: dict[int, tuple[Any, ...]] = {}
         self.measurement: Measurement | None = None
         self.clip: tuple[Any, schema.Clip] | None = None
         self.forward: Stack = ()
-        self.wrapper: nn.Module | None = None
+        self.is_wrapped = False
         self.synchronised = False
 
 
@@ -87,16 +87,16 @@ def _after(optimizer: Optimizer) -> None:
 
 def _count(optimizer: Optimizer, followed: Followed, batch: int, micro_batches: int) -> schema.Step | None:
     """None for a step that a long run leaves out."""
-    here, count = position(), followed.steps
+    here, count, left_out = position(), followed.steps, recorder().state(_Steps).left_out
     followed.steps += 1
     groups = optimizer.param_groups[: _MOST_CHECKED_RATES if options.checking else _MOST_RATES]
     rates = [finite(float(group.get("lr") or 0)) or 0.0 for group in groups]
     ticks = optimizers.ticks_of(optimizer)
     fields = here.steps, followed.number, count, here.samples, rates, batch, micro_batches, ticks
     if not _is_kept(count, min(_DENSE_STEPS, _DENSE_RATES >> (len(rates) - 1).bit_length())):
-        followed.left_out = fields
+        left_out[followed.number] = fields
         return None
-    followed.left_out = None
+    left_out.pop(followed.number, None)
     if (scheduler := optimizers.describe_scheduler(optimizer, followed.number)) and scheduler != followed.scheduler:
         followed.scheduler = scheduler
         recorder().add(scheduler)
@@ -127,10 +127,10 @@ def write_unmeasured(optimizer: Optimizer, followed: Followed) -> None:
 
 def write_last_steps() -> None:
     """A long run leaves steps out, but never its last."""
-    for followed in recorder().state(_Steps).followed.values():
-        if followed.left_out is not None:
-            recorder().add(schema.Step(*followed.left_out))
-            followed.left_out = None
+    left_out = recorder().state(_Steps).left_out
+    for fields in left_out.values():
+        recorder().add(schema.Step(*fields))
+    left_out.clear()
 
 
 @guarded
@@ -146,7 +146,7 @@ def _wrapper_called(wrapper: nn.Module) -> None:
         synchronised = inspect.getattr_static(wrapper, "require_backward_grad_sync", None)
         if synchronised is not None:
             state = recorder().state(_Steps)
-            state.wrapper, state.synchronised = wrapper, state.synchronised or synchronised
+            state.is_wrapped, state.synchronised = True, state.synchronised or synchronised
 
 
 def _forward(forward: steps.Forward) -> None:
@@ -165,10 +165,10 @@ def _describe_backward() -> None:
     record = recorder()
     state = record.state(_Steps)
     sites = record.site(user_stack()), record.site(state.forward)
-    event = schema.Backward(*sites, state.wrapper is not None, state.synchronised)
+    event = schema.Backward(*sites, state.is_wrapped, state.synchronised)
     event.rows = next((len(s.queue[0].part) for s in feed().passes if s.queue and s.queue[0].part), None)
     record.add(event)
-    state.forward, state.wrapper, state.synchronised = (), None, False
+    state.forward, state.is_wrapped, state.synchronised = (), False, False
 
 
 @guarded

@@ -14,7 +14,7 @@ from samerun.loop import lazy, models, steps
 from samerun.loop.models import Model
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import is_readable, is_sharded, local, raw_bytes, shard_of, strided
-from samerun.probe.recorder import guarded, recorder
+from samerun.probe.recorder import guarded, options, recorder
 from samerun.record import schema
 
 _MOST_VALUES = 1 << 16
@@ -41,6 +41,8 @@ def describe(model: Model, training: bool) -> None:
     described = record.state(_Described).models
     if described.get(model.key, -1) >= training:
         return
+    if options.checking:
+        models.keep_alive()
     for key in model.absorbed:
         described.pop(key, None)
     described[model.key] = training

@@ -11,3 +11,9 @@ TITLE = b"samerun record, format "
 STATUS_WIDTH = 256
 # The payload's length and CRC-32.
 FRAME = struct.Struct("<II")
+
+# Of one file. The writer stops at these, and the reader refuses what lies beyond.
+LARGEST_FILE = 256 * 2**20
+LARGEST_CONTENT = 2**30
+LONGEST_LINE = 64 * 2**20
+MOST_EVENTS = 4_000_000

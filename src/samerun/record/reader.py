@@ -1,29 +1,47 @@
 """Reads record files. Whatever a file holds, the answer is a `Stream` or a `SamerunError`."""
 
+import collections
+import contextlib
 import gc
+import itertools
 import typing
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from samerun.errors import SamerunError
-from samerun.record.layout import FRAME, STATUS_WIDTH, SUFFIX, TITLE
+from samerun.record.layout import LARGEST_FILE, STATUS_WIDTH, SUFFIX, TITLE
+from samerun.record.lines import blocks
 from samerun.record.run import Run
-from samerun.record.schema import FORMAT, Event, Status
+from samerun.record.schema import FORMAT, Event, Note, Status, Step
 from samerun.record.stream import Stream
 
-LARGEST_FILE = 256 * 2**20
-_LARGEST_CONTENT = 2**30
-_LINE = msgspec.json.Decoder(tuple[str, msgspec.Raw])
+MOST_EVENTS_IN_A_RUN = 64_000_000
+# Of one optimizer. The probe writes ever fewer steps, and would need a trillion to come to this many.
+_MOST_DENSE_STEPS = 2**15
+_STEPS_FOR_EACH_DOUBLING = 2**10
+_MOST_SHARED_STEPS = 2**17
+
+
+class _Glance(msgspec.Struct, gc=False):
+    """As much of a step as tells whether to read it."""
+
+    optimizer: int
+    update: float | None = None
+
+
+_LINES = msgspec.json.Decoder(tuple[str, msgspec.Raw])
+_GLANCE = msgspec.json.Decoder(_Glance)
 _DECODERS = {kind.__name__: msgspec.json.Decoder(kind) for kind in typing.get_args(Event)}
 
 
 def record_files(folder: Path) -> list[Path]:
     """Subfolders count, so that the folders of several nodes can be put side by side."""
-    return sorted(folder.rglob(f"*{SUFFIX}"))
+    # macOS puts a `._` file of attributes beside each file that it archives or copies to another system.
+    return sorted(path for path in folder.rglob(f"*{SUFFIX}") if not path.name.startswith("._"))
 
 
 def read_run(folder: Path) -> Run:
@@ -34,11 +52,15 @@ def read_run(folder: Path) -> Run:
         raise SamerunError(
             f"{folder} holds no record (no *{SUFFIX} file). Make one with `samerun record -o DIR -- CMD`."
         )
+    # Counting is many times quicker than reading, so what is too large is refused before the work.
+    if any(events > MOST_EVENTS_IN_A_RUN for events in itertools.accumulate(map(_count, files))):
+        raise SamerunError(f"{folder} has over {MOST_EVENTS_IN_A_RUN:,} events. Report on the files of fewer nodes.")
     # Events hold no cycles, so the collector would search millions of them, again and again, in vain.
     collects = gc.isenabled()
     gc.disable()
+    shared: dict[bytes, Step] = {}
     try:
-        return Run([stream for path in files if (stream := read_stream(path))], folder)
+        return Run([stream for path in files if (stream := read_stream(path, shared))], folder)
     finally:
         if collects:
             gc.enable()
@@ -54,18 +76,29 @@ def read_status(path: Path) -> Status | None:
         return None
 
 
-def read_stream(path: Path) -> Stream | None:
-    """None for a file that was cut off before its first event."""
+def read_stream(path: Path, shared: dict[bytes, Step] | None = None) -> Stream | None:
+    """None for a file that was cut off before its first event. Ranks mostly write equal steps, and share them."""
+    with _opened(path) as (status, text):
+        events = list(_events(text, {} if shared is None else shared))
+        return Stream(path, events, status) if events else None
+
+
+def _count(path: Path) -> int:
+    with _opened(path) as (_, text):
+        return sum(block.count(b"\n") + 1 for block in text)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Status, Iterable[bytes]]]:
     try:
         size = path.stat().st_size
         if size > LARGEST_FILE:
             raise SamerunError(f"{path} is {size >> 20} MB, and a record file is at most {LARGEST_FILE >> 20} MB.")
         with path.open("rb") as file:
-            if not _has_title(path, file.readline(64)):
-                return None
-            status = _status(file)
-            events = list(_events(path, file))
-        return Stream(path, events, status or Status()) if events else None
+            is_begun = _has_title(path, file.readline(64))
+            yield _status(file) or Status(), blocks(path, file) if is_begun else ()
+    except MemoryError:
+        raise SamerunError(f"Memory ran out while reading {path}. Report on the files of fewer nodes.") from None
     except OSError as error:
         raise SamerunError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.MsgspecError, zlib.error, ValueError) as error:
@@ -92,22 +125,29 @@ def _status(file: BinaryIO) -> Status | None:
         return None
 
 
-def _events(path: Path, file: BinaryIO) -> Iterator[Event]:
-    inflate = zlib.decompressobj()
-    room = _LARGEST_CONTENT
-    while len(head := file.read(FRAME.size)) == FRAME.size:
-        length, checksum = FRAME.unpack(head)
-        payload = file.read(min(length, LARGEST_FILE))
-        if len(payload) < length:
-            return
-        if zlib.crc32(payload) != checksum:
-            raise ValueError(f"the frame that ends at byte {file.tell()} fails its checksum")
-        lines = inflate.decompress(payload, room)
-        room -= len(lines)
-        if room <= 0:
-            raise SamerunError(f"{path} unpacks to over {_LARGEST_CONTENT >> 20} MB, more than a record can hold.")
-        for line in lines.splitlines():
-            name, fields = _LINE.decode(line)
-            # A later release may add kinds of event within this format.
-            if name in _DECODERS:
-                yield _DECODERS[name].decode(fields)
+def _events(text: Iterable[bytes], shared: dict[bytes, Step]) -> Iterator[Event]:
+    seen: dict[int, int] = collections.defaultdict(int)
+    passed_over: dict[int, msgspec.Raw] = {}
+    for block in text:
+        for name, fields in _LINES.decode_lines(block):
+            if name != "Step":
+                # A later release may add kinds of event within this format.
+                if name in _DECODERS:
+                    yield _DECODERS[name].decode(fields)
+                continue
+            glance = _GLANCE.decode(fields)
+            place = seen[glance.optimizer]
+            seen[glance.optimizer] = place + 1
+            if place >= _MOST_DENSE_STEPS:
+                if glance.update is None and place % (1 << (place // _STEPS_FOR_EACH_DOUBLING).bit_length() >> 1):
+                    passed_over[glance.optimizer] = fields
+                    continue
+                passed_over.pop(glance.optimizer, None)
+            if (step := shared.get(line := bytes(fields))) is None:
+                step = _DECODERS["Step"].decode(line)
+                if len(shared) < _MOST_SHARED_STEPS:
+                    shared[line] = step
+            yield step
+    yield from map(_DECODERS["Step"].decode, passed_over.values())
+    if max(seen.values(), default=0) > _MOST_DENSE_STEPS:
+        yield Note("steps", f"Past {_MOST_DENSE_STEPS:,} steps, the learning rates of ever fewer steps were compared.")

@@ -1,12 +1,11 @@
 """The streams of one run, and a reference beside a candidate."""
 
-import collections
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from samerun.errors import SamerunError
-from samerun.record import schema
+from samerun.record import attempts, schema
 from samerun.record.replayed import Replay
 from samerun.record.stream import Stream
 
@@ -14,13 +13,14 @@ from samerun.record.stream import Stream
 class Run:
     def __init__(self, streams: list[Stream], folder: Path) -> None:
         self.folder = folder
-        self.all_streams = streams
-        # After an elastic restart, the attempt that got furthest speaks for the run.
-        attempt = max(
-            _attempts(streams), key=lambda own: (sum(len(s.steps) for s in own), own[0].process.started), default=[]
-        )
-        # A launcher's own process may have built a model, but it joins no group and takes no step.
-        working = [stream for stream in attempt if stream.group or stream.steps or stream.status.backwards]
+        # A check's script that forms one group after another is refused below: to judge one would be to miss the rest.
+        is_one = all(stream.process.is_checked and not stream.process.restart for stream in streams)
+        choice = attempts.Choice(streams, 1, None) if is_one else attempts.choose(streams)
+        self.all_streams, self.attempts, self.continued_by = choice
+        for stream in self.all_streams if self.continued_by else ():
+            # A job that saves and leaves when it is preempted has not finished its training.
+            stream.end = None if stream.finished else stream.end
+        working = [stream for stream in self.all_streams if stream.is_working]
         grouped = [stream for stream in working if stream.world > 1]
         self.streams = sorted(grouped or working, key=lambda stream: stream.rank)
         if len({stream.rank for stream in grouped}) < len(grouped):
@@ -137,18 +137,6 @@ class Run:
     def describe(self) -> str:
         count = max(self.world, len(self.streams))
         return f"{count} process{'es' * (count != 1)}"
-
-
-def _attempts(streams: list[Stream]) -> list[list[Stream]]:
-    """Nodes count restarts each for itself, so attempts are paired from the last one back."""
-    if not any(stream.process.restart for stream in streams):
-        return [streams] * bool(streams)
-    attempts: dict[int, list[Stream]] = collections.defaultdict(list)
-    later: collections.Counter[int] = collections.Counter()
-    for stream in sorted((s for s in streams if s.group or s.steps), key=lambda s: -s.process.started):
-        attempts[later[stream.rank]].append(stream)
-        later[stream.rank] += 1
-    return list(attempts.values())
 
 
 def _role(stream: Stream) -> tuple[int | None, ...]:

@@ -27,8 +27,12 @@ class Process:
     torch: str
     rank: int | None = None
     world: int | None = None
+    # How often torchrun has restarted it on this node, and SLURM has requeued its job.
     restart: int = 0
     replica: str | None = None
+    # The same in all processes under one `samerun record`.
+    launch: str = ""
+    is_checked: bool = False
 
 
 @dataclass
@@ -45,6 +49,7 @@ class Group:
     world: int
     backend: str
     site: int
+    formed: float = 0.0
 
 
 @dataclass
@@ -157,6 +162,8 @@ class Step:
     clip: Clip | None = None
     barriers: int | None = None
     graph_size: int | None = None
+    # Of the names of the tensors in `weights`. One rank may still have a model that another has freed.
+    weighed: int | None = None
 
 
 @dataclass
@@ -393,6 +400,8 @@ class Status:
     inside: str = ""
     site: int = NO_SITE
     ended: str = ""
+    # When this was written, since 1970.
+    milliseconds: int = 0
 
 
 Event = (

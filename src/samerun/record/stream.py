@@ -1,6 +1,7 @@
 """One replica's events, arranged for the rules."""
 
 import collections
+import operator
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -29,13 +30,14 @@ class Stream:
         self.skimmed_to_end = self.skim is not None and self.finished
         self.skim_failure = ""
         self._sites = {site.id: site.frames for site in self.all(schema.Site)}
-        self.steps = sorted(self.all(schema.Step), key=lambda step: step.index)
+        self.steps = sorted(self.all(schema.Step), key=operator.attrgetter("index"))
         self.models: dict[str, schema.Model] = {}
         for model in self.all(schema.Model):
             for key in model.absorbed:
                 self.models.pop(key, None)
             self.models[model.key] = model
         self.optimizers = {optimizer.id: optimizer for optimizer in self.all(schema.Optimizer)}
+        self._schedulers = {scheduler.optimizer: scheduler for scheduler in self.all(schema.Scheduler)}
         self.passes = {source.id: source for source in self.all(schema.Pass)}
         self.pass_ends = {end.id: end for end in self.all(schema.PassEnd)}
         self._validate()
@@ -59,7 +61,7 @@ class Stream:
             lengths = {len(unpack(column)) for column in (*batch.fields, *batch.coarse)}
             if not lengths <= {batch.size} or (batch.source is not None and batch.source not in self.passes):
                 raise ValueError("a batch does not fit its size or its pass")
-        if any(step.optimizer not in self.optimizers for step in self.steps):
+        if not self._steps_by_optimizer.keys() <= self.optimizers.keys():
             raise ValueError("a step has no optimizer")
 
     @property
@@ -69,6 +71,11 @@ class Stream:
     @property
     def world(self) -> int:
         return self.group.world if self.group else 1
+
+    @property
+    def is_working(self) -> bool:
+        """A launcher's own process may have built a model, but it joins no group and takes no step."""
+        return bool(self.group or self.steps or self.status.backwards)
 
     @property
     def finished(self) -> bool:
@@ -91,10 +98,17 @@ class Stream:
         )
 
     def steps_of(self, optimizer: int) -> list[schema.Step]:
-        return [step for step in self.steps if step.optimizer == optimizer]
+        return self._steps_by_optimizer.get(optimizer, [])
+
+    @cached_property
+    def _steps_by_optimizer(self) -> dict[int, list[schema.Step]]:
+        steps = collections.defaultdict(list)
+        for step in self.steps:
+            steps[step.optimizer].append(step)
+        return steps
 
     def scheduler_of(self, optimizer: int) -> schema.Scheduler | None:
-        return next((s for s in reversed(self.all(schema.Scheduler)) if s.optimizer == optimizer), None)
+        return self._schedulers.get(optimizer)
 
     def parallel(self, *kinds: str) -> schema.Parallel | None:
         return next((event for event in reversed(self.all(schema.Parallel)) if event.kind in kinds), None)

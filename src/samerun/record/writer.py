@@ -1,6 +1,7 @@
 """Writes one process's record file."""
 
 import dataclasses
+import errno
 import functools
 import json
 import os
@@ -8,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from samerun.record.layout import FRAME, STATUS_WIDTH, SUFFIX, TITLE
+from samerun.record.layout import FRAME, LARGEST_CONTENT, LARGEST_FILE, MOST_EVENTS, STATUS_WIDTH, SUFFIX, TITLE
 from samerun.record.schema import FORMAT, Event, Status
 
 
@@ -36,22 +37,32 @@ class Writer:
         self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
         self._deflate = zlib.compressobj(3)
         self._pending: list[Event] = []
+        self._is_whole = True
+        self._events = self._content = 0
         title = TITLE + f"{FORMAT}\n".encode()
         self._status_at = len(title)
-        os.write(self._file, title + b"{}".ljust(STATUS_WIDTH - 1) + b"\n")
+        self._size = os.write(self._file, title + b"{}".ljust(STATUS_WIDTH - 1) + b"\n")
 
     def add(self, event: Event) -> None:
         self._pending.append(event)
 
     def flush(self) -> None:
-        if not self._pending:
+        # After half a frame, another would read as damage. Without one, the file reads as cut off.
+        if not (self._pending and self._is_whole):
             return
         events, self._pending = self._pending, []
         lines = "".join(f"{_encode([type(event).__name__, event])}\n" for event in events)
+        self._is_whole = False
         payload = self._deflate.compress(lines.encode()) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
         frame = FRAME.pack(len(payload), zlib.crc32(payload)) + payload
+        self._events += len(events)
+        self._content += len(lines)
+        self._size += len(frame)
+        if self._events > MOST_EVENTS or self._content > LARGEST_CONTENT or self._size > LARGEST_FILE:
+            raise OSError(errno.EFBIG, "the record has reached its largest size")
         while frame:
             frame = frame[os.write(self._file, frame) :]
+        self._is_whole = True
 
     def set_status(self, status: Status) -> None:
         text = _STATUS % tuple(vars(status).values())

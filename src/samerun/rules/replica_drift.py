@@ -6,7 +6,13 @@ optimizer state that only one rank restored.
 Not reported: shards; batch-norm statistics and other buffers; drift that another finding explains.
 """
 
-from samerun.evidence.replicas import disagreements, first_disagreement, own_shards, unequal_at_start
+from samerun.evidence.replicas import (
+    disagreements,
+    first_disagreement,
+    first_unequal_weights,
+    own_shards,
+    unequal_at_start,
+)
 from samerun.findings import Finding
 from samerun.record import schema
 from samerun.record.run import Runs
@@ -36,7 +42,7 @@ def check(runs: Runs) -> Outcomes:
     if any(not stream.weights[name].buffer for name in from_the_start):
         return
     found = next(disagreements(runs, lambda detail: detail.weights), None)
-    steps = first_disagreement(run, lambda step: step.weights)
+    steps = first_unequal_weights(runs)
     last_detail = max((detail.step for detail in stream.all(schema.Detail)), default=0)
     # After the last step that was recorded tensor by tensor, only the digest of all of them can tell.
     if steps is None or (found is None and (steps[0].index <= last_detail or own_shards(runs))):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop.batches import feed, rows_of
+from samerun.loop.identity import ByIdentity, serial
 from samerun.loop.models import is_transparent, model_of
 from samerun.loop.signals import position, thread
 from samerun.loop.tensors import tensors_in
@@ -26,14 +27,14 @@ _REAL_CALLS_PER_EVALUATION = 2
 
 
 def mode_of(module: nn.Module) -> Mode:
-    return id(module), torch.is_grad_enabled(), module.training
+    return serial(module), torch.is_grad_enabled(), module.training
 
 
 class _Forwards:
     def __init__(self, session: Session, routine: set[Mode]) -> None:
         """`routine` are the calls that belong to a training step, such as a teacher's."""
         self.session, self.routine = session, routine
-        self.outputs: dict[nn.Module, dict[Hashable, Any]] = {}
+        self.outputs: ByIdentity[dict[Hashable, Any]] = ByIdentity()
         self.evaluating: nn.Module | None = None
         self.evaluation = (0, 0)
         self.evaluation_seconds = 0.0

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch.optim import Optimizer
 
 from samerun.loop.batches import Batch, Pass, feed
+from samerun.loop.identity import serial
 from samerun.loop.signals import position
 from samerun.skim import workers
 
@@ -47,7 +48,7 @@ class RealSteps:
         return self.wakes_at - batches * max(self._steps_per_batch, self._optimizers)
 
     def note_step(self, optimizer: Optimizer) -> None:
-        self._recent.append(id(optimizer))
+        self._recent.append(serial(optimizer))
         self._optimizers = len(set(self._recent))
         while self._ahead and self._ahead[0].stop <= position().steps:
             self._ahead.popleft()
