@@ -5,6 +5,8 @@ once, and evaluate between steps. So batches wait in a queue until a forward and
 """
 
 import collections
+import copy
+import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,7 +21,7 @@ from samerun.loop.tensors import tensors_in
 Use = Literal["waiting", "evaluated", "forwarded", "trained"]
 _LONGEST_QUEUE = 4096
 _MOST_HELD = 8
-_GONE: DataLoader[Any] = DataLoader(())  # type: ignore[arg-type]
+_EMPTY: DataLoader[Any] = DataLoader(())  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)
@@ -43,7 +45,15 @@ class Pass:
     @property
     def loader(self) -> Any:
         """An empty one, once the script has dropped both the loader and its iterator."""
-        return next((loader for reference in self.loaders if (loader := reference()) is not None), _GONE)
+        for reference in self.loaders:
+            if (loader := reference()) is not None:
+                return loader
+        return self._empty_loader
+
+    @functools.cached_property
+    def _empty_loader(self) -> Any:
+        """Each pass has its own, since listeners keep notes by loader."""
+        return copy.copy(_EMPTY)
 
     @property
     def evaluates(self) -> bool:
