@@ -9,6 +9,7 @@ import json
 import random
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -264,6 +265,28 @@ def labels_that_were_read(run):
     return all(run.seen)
 
 
+def transformed_code(run):
+    """A traced function draws anew in each call."""
+    how, traced = run.pick(["vmap", "a trace", "a thread"]), []
+
+    def noisy(x):
+        return x + torch.randn_like(x)
+
+    def loss(model, x):
+        if how == "a trace":
+            traced[:] = traced or [torch.jit.trace(noisy, x, check_trace=False)]
+            run.seen.append(traced[0](x) - x)
+        elif how == "vmap":
+            run.seen.append(torch.vmap(noisy, randomness="different")(x) - x)
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                run.seen.append(pool.submit(noisy, x).result() - x)
+        return model(x + run.seen[-1])
+
+    run.fit(loss)
+    return not any(torch.allclose(run.seen[0], later, atol=1e-4) for later in run.seen[1:])
+
+
 def folds_are_freed(run):
     data = [Made(run.rows, lambda _, row: row + torch.rand(())) for _ in range(3)]
     kept = [weakref.ref(run.fit(lambda model, x: model(x), run.loader(fold))) for fold in data]
@@ -275,7 +298,7 @@ def folds_are_freed(run):
 KINDS = (
     paired_generators, paired_draws_in_the_loop, an_epoch_that_is_replayed, layer_drop, one_mask_for_all_rows,
     noise_for_weights, a_generator_that_ranks_share, sizes_for_a_batch, recomputed_activations, labels_that_were_read,
-    folds_are_freed,
+    transformed_code, folds_are_freed,
 )  # fmt: skip
 
 

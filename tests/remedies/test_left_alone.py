@@ -64,8 +64,8 @@ COMPILED = """
 
 
 def test_generated_correct_scripts_keep_their_invariants(train):
-    assert train(GENERATED, "3", "44", cured=False)[0] == [[], []]
-    assert train(GENERATED, "3", "44")[0] == [[], []]
+    assert train(GENERATED, "3", "48", cured=False)[0] == [[], []]
+    assert train(GENERATED, "3", "48")[0] == [[], []]
 
 
 def test_what_a_run_cannot_show_waits_for_a_check(check_script, train, tmp_path):

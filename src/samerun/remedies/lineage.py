@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun.inject.intercept import Call, Layer, intercept
 from samerun.loop import batches, steps
 from samerun.loop.signals import PerReplica, position, thread
-from samerun.remedies import axes, compiled, samples
+from samerun.remedies import axes, compiled, progress, samples
 from samerun.remedies.axes import Operation, Place
 
 # Enough for two optimizers to take turns, and for a step of many micro-batches.
@@ -178,7 +178,7 @@ class _Follower(TorchDispatchMode):
 
     def begin(self) -> None:
         # Only at the bottom of the stack is it sure not to come between a script's own mode and that mode's exit.
-        if not self.is_entered and _get_current_dispatch_mode() is None:
+        if not self.is_entered and _get_current_dispatch_mode() is None and progress.is_training_thread():
             self.__enter__()  # type: ignore[no-untyped-call]
             self.is_entered = True
         self.sees_all = self.is_entered

@@ -63,7 +63,7 @@ def _cure(draw: Draw, proceed: Callable[[], Any]) -> Any:
     if thread.fetch is not None or any(layer is Layer.REPLAY for layer, _ in draws.handlers):
         return proceed()
     lineage.end_questions_about([*draw.args, *draw.kwargs.values()])
-    if draw.kind == "permutation" or compiled.is_running():
+    if draw.kind == "permutation" or _is_being_captured() or not (progress.is_training_thread() or steps.in_backward()):
         return proceed()
     try:
         if steps.in_backward():
@@ -75,6 +75,16 @@ def _cure(draw: Draw, proceed: Callable[[], Any]) -> Any:
     except CannotKey:
         pass
     return proceed()
+
+
+def _is_being_captured() -> bool:
+    """A graph would keep one step's keys for ever, and a transform such as `vmap` has rules of its own for draws."""
+    return (
+        compiled.is_running()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
 
 
 def _chooses_or_evaluates(draw: Draw, held: InHand) -> bool:

@@ -1,5 +1,6 @@
 """The run's seed and its step, from which every key is made. Both go on rightly after a resume."""
 
+import threading
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class _Progress:
         self.has_optimizer = False
         self.seed: int | None = None
         self.agreed = False
+        self.thread = threading.get_ident()
 
 
 _progress = PerReplica(_Progress)
@@ -31,6 +33,11 @@ _progress = PerReplica(_Progress)
 def step() -> int:
     """The steps of all optimizers, with those before a resume."""
     return _progress().total
+
+
+def is_training_thread() -> bool:
+    """The one that built the optimizer, unlike one that prefetches, or runs a part of a `DataParallel` model."""
+    return _progress().thread == threading.get_ident()
 
 
 def steps_of(optimizer: Optimizer) -> int:
@@ -60,7 +67,7 @@ def _offer_seed(_: object) -> None:
 
 def _built(optimizer: Optimizer) -> None:
     state = _progress()
-    state.has_optimizer = True
+    state.has_optimizer, state.thread = True, threading.get_ident()
     # Now, because a loop that seeds each epoch would give a resumed run another seed.
     if state.seed is None and generators.stream_of(torch.default_generator, explicit=False):
         state.seed = _own_seed()
