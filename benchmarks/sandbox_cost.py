@@ -1,4 +1,4 @@
-"""CPU time of imports, reads and training inside the sandbox, against the same work outside it.
+"""CPU time of starting, imports, reads and training at each level of the sandbox, against the same work outside it.
 
 python benchmarks/sandbox_cost.py
 """
@@ -10,7 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from samerun import sandbox
 from samerun.inject.job import environment
+from samerun.sandbox.confinement import CHOICE, levels
 
 WORK = """
 import json, time
@@ -44,6 +46,25 @@ measure("read 1,000 files of 100 kB", read, 5)
 measure("200 steps of a tiny model", train, 5)
 print(json.dumps(seconds))
 """
+STARTS = 10
+
+
+def run(source: str, project: Path, level: str | None) -> str:
+    overlay, env = project.with_name("overlay"), {**os.environ, "OMP_NUM_THREADS": "1"}
+    if level:
+        env = environment({"samerun.sandbox": {"overlay": str(overlay)}}, {**env, CHOICE: level})
+    try:
+        return subprocess.check_output([sys.executable, "-c", source], cwd=project, env=env, text=True)
+    finally:
+        sandbox.discard(overlay)
+
+
+def measure(project: Path, level: str | None) -> dict[str, float]:
+    before = sum(os.times()[:4])
+    for _ in range(STARTS):
+        run("pass", project, level)
+    start = (sum(os.times()[:4]) - before) / STARTS
+    return {"start and clear a run": start, **json.loads(run(WORK, project, level))}
 
 
 def main() -> None:
@@ -52,13 +73,16 @@ def main() -> None:
         data.mkdir(parents=True)
         for index in range(1000):
             (data / str(index)).write_bytes(bytes(100_000))
-        base = {**os.environ, "OMP_NUM_THREADS": "1"}
-        plain, inside = (
-            json.loads(subprocess.check_output([sys.executable, "-c", WORK], cwd=data.parent, env=env))
-            for env in (base, environment({"samerun.sandbox": {"overlay": f"{name}/overlay"}}, base))
-        )
-    for work, seconds in plain.items():
-        print(f"{work}: plain {seconds:.3f} s, sandbox {inside[work]:.3f} s, ratio {inside[work] / seconds:.2f}")
+        plain = measure(data.parent, None)
+        for level in (level.value for level in levels({})):
+            try:
+                inside = measure(data.parent, level)
+            except subprocess.CalledProcessError:
+                continue  # It has said that this machine does not offer the level.
+            for work, seconds in plain.items():
+                print(
+                    f"{level}, {work}: plain {seconds:.3f} s, inside {inside[work]:.3f} s, ratio {inside[work] / seconds:.2f}"
+                )
 
 
 if __name__ == "__main__":

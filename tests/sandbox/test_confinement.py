@@ -91,9 +91,10 @@ def test_with_neither_they_are_refused_unless_they_only_read_or_are_trusted(proj
         "ls;rm train.log",
         "ls >> train.log",
     ]
+    harmful += ["for name in *.log; do rm $name; done", "exec rm train.log", "git -C . clean -f"]
     harmless = [
         "cat train.log | wc -l 2>/dev/null",
-        "git status 2>&1",
+        "git -C . status 2>&1",
         f"A=1 nice -n 1 {sys.executable} -u -c 1",
         "sync",
     ]
@@ -109,6 +110,7 @@ def test_with_neither_they_are_refused_unless_they_only_read_or_are_trusted(proj
         assert [command for command in {harmful} if not refusal(os.system, command)] == []
         assert [command for command in {harmless} if refusal(os.system, command + " >/dev/null")] == []
         assert refusal(os.execvp, "rm", ["ls", "train.log"]) and refusal(os.posix_spawn, "/bin/rm", ["rm", "x"], {{}})
+        assert refusal(subprocess.run, ["not-installed"], kind=FileNotFoundError)
         attach = sqlite3.connect(":memory:").execute
         for statement in ("attach 'runs.db' as real", "attach 'runs' || '.db' as real", "vacuum into 'copy.db'"):
             assert refusal(attach, statement, kind=sqlite3.DatabaseError)

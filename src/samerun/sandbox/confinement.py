@@ -79,12 +79,11 @@ def _begin(layout: Layout, options: Mapping[str, Any], env: Mapping[str, str]) -
     caches = [cache for cache in tools.caches(env) if not project.is_relative_to(cache)]
     direct = [*_SYSTEM, *map(str, [layout.folder, *given, *caches])]
     # People copy their data sets there. What processes share lies in plain files.
-    in_memory = [path for path in _MEMORY.glob("*") if path.is_dir() and not path.is_symlink()]
-    kept = [str(path) for path in (project, *in_memory)]
+    in_memory = [str(path) for path in _MEMORY.glob("*") if not path.is_symlink() and path.is_dir()]
     for level in levels(env):
         try:
-            plan = Plan(level, direct, kept, [], {}, env.get("TMPDIR"))
-            plan = plan._replace(mounted=_enter(layout, plan, options, env))
+            plan = Plan(level, direct, str(project), in_memory, [], {}, env.get("TMPDIR"))
+            plan = _enter(layout, plan, options, env)
         except OSError as error:
             failure = f"{CHOICE} is {level.value!r}, which this machine does not offer ({error.strerror})."
         else:
@@ -99,34 +98,38 @@ def _follow(layout: Layout, plan: Plan, options: Mapping[str, Any]) -> None:
             from samerun.sandbox.kernel import namespace
 
             if namespace.join(layout):
-                _guard_later_mounts(plan.direct, plan.mounted)
+                _guard_automounts(plan)
                 return
-        if not set(_enter(layout, plan, options, os.environ)).issuperset(plan.mounted):
+        if not set(_enter(layout, plan, options, os.environ).mounted).issuperset(plan.mounted):
             raise Unconfined("The overlays of this run's earlier processes could not be mounted again.")
     except OSError as error:
         raise Unconfined(f"Cannot join the sandbox of this run's other processes: {error.strerror}.") from error
 
 
-def _enter(layout: Layout, plan: Plan, options: Mapping[str, Any], env: Mapping[str, str]) -> list[str]:
-    """Returns the folders that got an overlay."""
+def _enter(layout: Layout, plan: Plan, options: Mapping[str, Any], env: Mapping[str, str]) -> Plan:
+    """Returns the plan with what the kernel has made of it."""
     if plan.level is Level.PYTHON:
-        return []
+        return plan
     from samerun.sandbox.kernel import landlock, mounts, namespace, seatbelt
 
     if plan.level is not Level.NAMESPACE:
         (landlock if plan.level is Level.LANDLOCK else seatbelt).restrict(plan.direct)
-        return []
-    likely = (*plan.kept, env.get("HOME") or "/", env.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp")
+        return plan
+    likely = (plan.project, env.get("HOME") or "/", env.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp", *plan.in_memory)
     wanted = [Path(folder).resolve() for folder in (*plan.mounted, *likely)]
     templates = {Path(path).resolve(): Path(copy).resolve() for path, copy in options.get("templates", {}).items()}
     mounted = namespace.create(layout, lambda: mounts.arrange(layout, wanted, list(map(Path, plan.direct)), templates))
-    _guard_later_mounts(plan.direct, mounted)
-    return mounted
+    return _guard_automounts(plan._replace(mounted=mounted))
 
 
-def _guard_later_mounts(direct: list[str], mounted: list[str]) -> None:
+def _guard_automounts(plan: Plan) -> Plan:
     """A folder that is automounted during the run arrives writable."""
-    from samerun.sandbox.kernel import landlock
+    from samerun.sandbox.kernel import landlock, table
 
-    if landlock.version() >= 2:
-        landlock.restrict([*direct, *mounted])
+    if not table.has_automounts(table.mounts()):
+        return plan
+    try:
+        landlock.restrict([*plan.direct, *plan.mounted])
+    except OSError:
+        return plan._replace(has_open_automounts=True)
+    return plan

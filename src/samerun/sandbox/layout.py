@@ -20,21 +20,24 @@ class Plan(NamedTuple):
     """The run's first process makes it. All paths are real ones."""
 
     level: Level
-    # Folders that are written directly, and those inside them that are not.
+    # Folders that are written directly. The project and the folders in /dev/shm are not, even inside these.
     direct: list[str]
-    kept: list[str]
+    project: str
+    in_memory: list[str]
     # Folders that the kernel has laid an overlay over.
     mounted: list[str]
     # They send to the run's own folder what native tools could not write in their usual places.
     variables: dict[str, str]
     users_temporary: str | None
+    # Folders can arrive writable during the run, and no Landlock guards them.
+    has_open_automounts: bool = False
 
     @property
     def is_enforced(self) -> bool:
         """Only an overlay can protect a project inside a folder that is written directly."""
-        project = Path(self.kept[0])
+        project = Path(self.project)
         exposed, covered = (any(map(project.is_relative_to, folders)) for folders in (self.direct, self.mounted))
-        return self.level is not Level.PYTHON and (covered or not exposed)
+        return self.level is not Level.PYTHON and (covered or not exposed) and not self.has_open_automounts
 
 
 class Layout:

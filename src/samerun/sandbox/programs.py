@@ -18,22 +18,11 @@ _PYTHON = re.compile(r"python[0-9.]*")
 # With these, Python starts without samerun.
 _ISOLATING = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 _READERS = {
-    *("amd-smi", "cat", "date", "df", "du", "echo", "false", "file", "free", "getconf", "grep", "head", "hostname"),
-    *("id", "ls", "lscpu", "lspci", "nproc", "nvidia-smi", "ps", "pwd", "rocm-smi", "rocminfo", "sleep", "tail"),
-    *("true", "uname", "wc", "which", "whoami"),
+    *("amd-smi", "cat", "cd", "date", "df", "du", "echo", "false", "file", "free", "getconf", "grep", "head"),
+    *("hostname", "id", "ls", "lscpu", "lspci", "nproc", "nvidia-smi", "ps", "pwd", "rocm-smi", "rocminfo", "sleep"),
+    *("tail", "true", "uname", "wc", "which", "whoami"),
 }
-_READING_GIT = {
-    "--version",
-    "cat-file",
-    "describe",
-    "diff",
-    "log",
-    "ls-files",
-    "rev-parse",
-    "show",
-    "status",
-    "version",
-}
+_READING_GIT = {"cat-file", "describe", "diff", "log", "ls-files", "rev-parse", "show", "status", "version"}
 # They run the rest of their command line.
 _WRAPPERS = {"env", "mpiexec", "mpirun", "nice", "nohup", "numactl", "pixi", "poetry", "srun", "taskset", "time", "uv"}
 _SHELLS = {"sh", "bash", "dash", "zsh"}
@@ -56,13 +45,18 @@ def install(trusted: Collection[str]) -> None:
 
 def require_harmless(argv: Sequence[str], trusted: Collection[str]) -> None:
     if name := _harmful(argv, trusted):
+        if os.sep not in argv[0] and not shutil.which(argv[0]):
+            # Libraries try programs that may not be installed, and expect this.
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0])
         raise PermissionError(errno.EACCES, refusal("the program", name))
 
 
 def _harmful(argv: Sequence[str], trusted: Collection[str]) -> str | None:
     name, rest = Path(argv[0]).name, argv[1:]
-    if name in trusted or name in _READERS or (name == "git" and _READING_GIT.intersection(rest[:1])):
+    if name in trusted or name in _READERS or list(rest) == ["--version"]:
         return None
+    if name == "git":
+        return None if _READING_GIT.intersection(rest[2:3] if "-C" in rest[:1] else rest[:1]) else name
     if _PYTHON.fullmatch(name) or argv[0] == sys.executable:
         options = itertools.takewhile(lambda word: word.startswith("-"), rest)
         return name if any(map(_ISOLATING.fullmatch, options)) else None
@@ -98,9 +92,9 @@ def _commands(line: str) -> list[list[str]] | None:
 
 
 def _is_python_script(program: str) -> bool:
-    """Such as torchrun. One that does not exist fails by itself."""
+    """Such as torchrun."""
     if (path := shutil.which(program)) is None:
-        return os.sep not in program
+        return False
     with Path(path).open("rb") as file:
         start = file.read(512).splitlines() or [b""]
     # pip writes a line for the shell first where the interpreter's path is long.

@@ -36,7 +36,9 @@ _MOST_MIRRORED = 2000
 
 def caches(env: Mapping[str, str]) -> list[Path]:
     found = []
-    for tool, folder in _folders(env):
+    # Inductor keeps its headers in the default folder, whatever its variable says.
+    unnamed = {name: value for name, value in env.items() if name not in {tool.variable for tool in _TOOLS}}
+    for tool, folder in dict.fromkeys([*_folders(env), *_folders(unnamed)]):
         if tool.word in folder.name.lower():
             if tool.word == "inductor" and not folder.is_relative_to(Path.cwd()):
                 # torch makes it anyway, and without it each trial would compile afresh.

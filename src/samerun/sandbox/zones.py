@@ -3,6 +3,7 @@
 import enum
 import os
 import sysconfig
+from pathlib import Path
 
 from samerun.sandbox.layout import Plan
 
@@ -19,7 +20,7 @@ class Zone(enum.Enum):
 
 def zones_of(plan: Plan) -> dict[str, Zone]:
     """By real path. The innermost one around a path decides."""
-    kept = [path for path in plan.kept if not any(f"{path}/".startswith(f"{root}/") for root in plan.mounted)]
+    kept = [path for path in (plan.project, *plan.in_memory) if not any(map(Path(path).is_relative_to, plan.mounted))]
     return {
         **dict.fromkeys(plan.direct, Zone.DIRECT),
         **dict.fromkeys(kept, Zone.REDIRECTED),

@@ -17,17 +17,10 @@ _WRITE_FILE, _MAKE_SOCKET, _MOVE, _TRUNCATE = 1 << 1, 1 << 9, 1 << 13, 1 << 14
 _CHANGE_FOLDER = (1 << 13) - (1 << 4) - _MAKE_SOCKET
 
 
-def version() -> int:
-    """In version 1, no file can be moved or linked to another folder. 0 if there is no Landlock."""
-    try:
-        return libc.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
-    except OSError:
-        return 0
-
-
 def restrict(writable: Iterable[str]) -> None:
-    known = version()
-    rights = _WRITE_FILE | _CHANGE_FOLDER | _MOVE * (known >= 2) | _TRUNCATE * (known >= 3)
+    # In version 1, no file can be moved or linked to another folder at all.
+    version = libc.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
+    rights = _WRITE_FILE | _CHANGE_FOLDER | _MOVE * (version >= 2) | _TRUNCATE * (version >= 3)
     rules = libc.call("syscall", _CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
     try:
         # A script may open its own output again, as /dev/stdout.

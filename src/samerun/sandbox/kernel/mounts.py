@@ -12,7 +12,7 @@ from pathlib import Path
 from samerun.sandbox.kernel import libc, table
 from samerun.sandbox.layout import Layout
 
-_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 1, 32, 4096, 16384, 1 << 19
+_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE, _SLAVE = 1, 32, 4096, 16384, 1 << 18, 1 << 19
 # A user namespace may not drop these from a mount.
 _KEPT_FLAGS = {"nosuid": 2, "nodev": 4, "noexec": 8, "nosymfollow": 256}
 _UNREACHABLE = (errno.EACCES, errno.ENOENT, errno.ENOTCONN, errno.ENOTDIR, errno.ESTALE)
@@ -22,9 +22,9 @@ def arrange(
     layout: Layout, wanted: Sequence[Path], direct: Sequence[Path], templates: Mapping[Path, Path]
 ) -> list[Path]:
     """Returns the folders that got an overlay. `wanted` are those that the script most likely writes in."""
-    # First, so that no mount reaches the machine. The other way round they do, which automounted folders need.
-    _mount(None, "/", None, _RECURSIVE | _SLAVE)
     before = table.mounts()
+    # First, so that no mount reaches the machine. Automounted folders need the machine's to come in.
+    _mount(None, "/", None, _RECURSIVE | (_SLAVE if table.has_automounts(before) else _PRIVATE))
     roots = table.overlay_roots(before, wanted, direct) if _can_hold_overlays(layout) else []
     # A socket cannot be reached through an overlay.
     sockets = _opened(
@@ -93,7 +93,7 @@ def _prepared(layout: Layout, root: Path, wanted: Sequence[Path], templates: Map
 
 
 def _copy_folder(folder: Path, copy: Path) -> None:
-    with contextlib.suppress(FileExistsError, FileNotFoundError):
+    with contextlib.suppress(FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError):
         mode = stat.S_IMODE(folder.stat().st_mode)
         copy.mkdir()
         copy.chmod(mode | stat.S_IRWXU)

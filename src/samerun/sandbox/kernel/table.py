@@ -32,6 +32,13 @@ def mounts() -> dict[Path, Mount]:
     return found
 
 
+def has_automounts(table: dict[Path, Mount]) -> bool:
+    """Whether folders with people's files are mounted only when they are first used."""
+    return any(
+        mount.kind == "autofs" and not is_within(point, ("/boot", "/efi", "/proc")) for point, mount in table.items()
+    )
+
+
 def sockets() -> set[Path]:
     """Those that something listens on."""
     rows = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_bytes().splitlines())
