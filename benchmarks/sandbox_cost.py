@@ -80,9 +80,8 @@ def main() -> None:
             except subprocess.CalledProcessError:
                 continue  # It has said that this machine does not offer the level.
             for work, seconds in plain.items():
-                print(
-                    f"{level}, {work}: plain {seconds:.3f} s, inside {inside[work]:.3f} s, ratio {inside[work] / seconds:.2f}"
-                )
+                ratio = inside[work] / seconds
+                print(f"{level}, {work}: plain {seconds:.3f} s, inside {inside[work]:.3f} s, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

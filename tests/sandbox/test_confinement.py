@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from samerun import sandbox
+from samerun.errors import SamerunError
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount and to give files away")
 PROGRAMS = (
@@ -266,3 +267,11 @@ def test_the_user_can_remove_all_that_a_run_left(project):
     )
     assert project.start([sys.executable, "-c", remove], dict).returncode == 0
     assert not (project.root / "overlay").exists()
+
+
+@pytest.mark.on("landlock")
+def test_a_check_explains_a_write_that_was_refused(project, check_script, monkeypatch):
+    monkeypatch.setenv("SAMERUN_SANDBOX", project.level)
+    with pytest.raises(SamerunError, match=r"(?s)Permission denied.*could not redirect"):
+        check_script("import subprocess; subprocess.run(['rm', 'train.py'], check=True)")
+    assert Path("train.py").exists()

@@ -27,6 +27,12 @@ def python_path(env: Mapping[str, str]) -> str:
     return os.pathsep.join([SITE_FOLDER, *paths])
 
 
+def import_ahead(env: Mapping[str, str]) -> None:
+    """In a parent, which then spares each of its forks the import."""
+    if _SANDBOX in json.loads(env.get(VARIABLE, "{}")):
+        importlib.import_module(_SANDBOX)
+
+
 def prepare(argv: Sequence[str], env: dict[str, str]) -> None:
     """Before this process becomes `argv`, which may not be Python, and would then never start its job."""
     if options := json.loads(env.get(VARIABLE, "{}")).get(_SANDBOX):

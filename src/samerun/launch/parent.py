@@ -10,6 +10,7 @@ import sys
 import traceback
 from typing import NoReturn
 
+from samerun.inject import job
 from samerun.launch import child, keeper
 from samerun.launch.preload import Preloaded
 from samerun.launch.request import Request, receive
@@ -23,6 +24,7 @@ def main() -> NoReturn:
     preloaded = Preloaded()
     while received := receive(requests):
         request, channel = received
+        job.import_ahead(request.env)
         preloaded.load(request.preload)
         _reap(os.WNOHANG)
         if os.fork() == 0:

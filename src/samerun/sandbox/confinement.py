@@ -15,6 +15,8 @@ CHOICE = "SAMERUN_SANDBOX"
 MARK = "SAMERUN_CONFINED"
 _SYSTEM = ("/dev", "/proc", "/sys")
 _MEMORY = Path("/dev/shm")
+# What libraries keep there, often by the thousand.
+_SHARED_MEMORY = ("nccl-", "psm_", "sem.", "torch_")
 
 
 class Unconfined(Exception):
@@ -78,8 +80,8 @@ def _begin(layout: Layout, options: Mapping[str, Any], env: Mapping[str, str]) -
     given = [Path(folder).resolve() for folder in options.get("passthrough", ())]
     caches = [cache for cache in tools.caches(env) if not project.is_relative_to(cache)]
     direct = [*_SYSTEM, *map(str, [layout.folder, *given, *caches])]
-    # People copy their data sets there. What processes share lies in plain files.
-    in_memory = [str(path) for path in _MEMORY.glob("*") if not path.is_symlink() and path.is_dir()]
+    # People copy their data sets there.
+    in_memory = [str(path) for path in _MEMORY.glob("*") if not path.name.startswith(_SHARED_MEMORY)]
     for level in levels(env):
         try:
             plan = Plan(level, direct, str(project), in_memory, [], {}, env.get("TMPDIR"))
@@ -116,7 +118,7 @@ def _enter(layout: Layout, plan: Plan, options: Mapping[str, Any], env: Mapping[
         (landlock if plan.level is Level.LANDLOCK else seatbelt).restrict(plan.direct)
         return plan
     likely = (plan.project, env.get("HOME") or "/", env.get("TMPDIR") or "/tmp", "/tmp", "/var/tmp", *plan.in_memory)
-    wanted = [Path(folder).resolve() for folder in (*plan.mounted, *likely)]
+    wanted = [Path(folder).resolve() for folder in (*plan.mounted, *likely) if os.access(f"{folder}/", os.X_OK)]
     templates = {Path(path).resolve(): Path(copy).resolve() for path, copy in options.get("templates", {}).items()}
     mounted = namespace.create(layout, lambda: mounts.arrange(layout, wanted, list(map(Path, plan.direct)), templates))
     return _guard_automounts(plan._replace(mounted=mounted))

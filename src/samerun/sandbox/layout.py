@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     """The run's first process makes it. All paths are real ones."""
 
     level: Level
-    # Folders that are written directly. The project and the folders in /dev/shm are not, even inside these.
+    # Folders that are written directly. The project and what was in /dev/shm are not, even inside these.
     direct: list[str]
     project: str
     in_memory: list[str]

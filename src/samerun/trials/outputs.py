@@ -2,14 +2,12 @@
 
 import fnmatch
 import glob
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from samerun import sandbox
 from samerun.trials.store import RunFolder
-from samerun.trials.watch import digest, read_inputs
 
 _LINE_BASED = (".csv", ".tsv", ".jsonl", ".ndjson", ".log", ".txt")
 _LARGEST_COMPARED = 50_000_000
@@ -44,24 +42,11 @@ def snapshot(pattern: str | None, cwd: Path, store: Path) -> Snapshot:
 
 def collect(folder: RunFolder, before: Snapshot, after: Snapshot) -> None:
     """Gather what a run that has ended wrote. What changed between the snapshots, the next run would overwrite."""
-    if folder.overlay.exists():
-        sandbox.settle(folder.overlay)
-        _correct_inputs(folder)
+    sandbox.settle(folder.overlay)
     for name, (stamp, content) in after.items():
         if before.get(name) != (stamp, content):
             old = before[name][1] if name in before else b""
             _write(folder.collected / name.lstrip(os.sep), _added(name, old, content) or content)
-
-
-def _correct_inputs(folder: RunFolder) -> None:
-    """Inside a kernel's overlay, a file that native code or another program wrote looks like one of the user's."""
-    log = folder.path / "inputs.jsonl"
-    paths = [Path(name) for name in read_inputs(log)]
-    own = [
-        path for path in paths if not path.exists() or (folder.redirected / path.resolve().relative_to(os.sep)).exists()
-    ]
-    with log.open("a") as lines:
-        lines.writelines(json.dumps([str(path), digest(str(path)) or None]) + "\n" for path in own)
 
 
 def separate_appended(folder: RunFolder) -> None:
