@@ -1,3 +1,4 @@
+import ctypes
 import functools
 import json
 import os
@@ -14,6 +15,14 @@ from samerun import sandbox
 from samerun.inject.job import environment
 from samerun.sandbox.layout import Layout
 
+
+@functools.cache
+def can_unshare(flags):
+    return (
+        bool(shutil.which("unshare")) and not subprocess.run(["unshare", flags, "true"], capture_output=True).returncode
+    )
+
+
 FILES = {
     "checkpoints/last.pt": "the user's checkpoint",
     "checkpoints/old/first.pt": "an older one",
@@ -21,8 +30,9 @@ FILES = {
     "config.yaml": "batch: {32/n}\n",
 }
 IS_ROOT = os.geteuid() == 0
+CAN_MOUNT = IS_ROOT and can_unshare("-m")
 USER, GROUP, SHARED_GROUP = 41001, 41002, 41003
-AS_USER = {"user": [USER, GROUP, SHARED_GROUP]} if IS_ROOT else {}
+AS_USER = {"user": [USER, GROUP, SHARED_GROUP]} if CAN_MOUNT else {}
 # Each with the level that the sandbox must find by itself there.
 MACHINES = {
     "root": ("namespace", {}),
@@ -112,23 +122,16 @@ class Project:
         return [tuple(ending) for ending in json.loads(result.stdout)]
 
 
-@functools.cache
 def lack(machine):
     """Why this computer cannot play that machine. It asks the kernel, not the sandbox."""
+    level = MACHINES[machine][0]
     if sys.platform != "linux":
         return "needs Linux"
-    if machine == "root" and not IS_ROOT:
-        return "needs root"
-    level, traits = MACHINES[machine]
-    if level == "namespace" or "user" in traits:
-        command = ["unshare", "-m" if machine != "namespace" else "-Urm", "true"]
-        if not shutil.which("unshare") or subprocess.run(command, capture_output=True).returncode:
-            return "needs namespaces"
-    has_landlock = "import ctypes; exit(ctypes.CDLL(None).syscall(444, 0, 0, 1) < 1)"
-    if (
-        level == "landlock"
-        and subprocess.run([sys.executable, "-S", "-c", f"from sys import exit; {has_landlock}"]).returncode
-    ):
+    if (machine == "root" or (machine == "namespace" and IS_ROOT)) and not CAN_MOUNT:
+        return "needs root's right to mount"
+    if machine == "namespace" and not can_unshare("-Urm"):
+        return "needs user namespaces"
+    if level == "landlock" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (444, 0, 0, 1))) < 1:
         return "needs Landlock"
     return None
 

@@ -45,7 +45,12 @@ def note(view: View, path: str, finished: bool = True) -> None:
     status = real.status_of(view.source(place)) if finished and not place.is_folder else None
     log = real.open_descriptor(view.layout.downloads, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     with os.fdopen(log, "wb", buffering=0) as lines:
-        lines.write(json.dumps([path, status and status.st_mtime_ns]).encode() + b"\n")
+        lines.write(json.dumps([path, status and _stamp(status)]).encode() + b"\n")
+
+
+def _stamp(status: os.stat_result) -> str:
+    """It shows that the script has since saved something else there."""
+    return f"{status.st_size} bytes at {status.st_mtime_ns}"
 
 
 def _is_download(path: str) -> bool:
@@ -63,17 +68,17 @@ def _is_download(path: str) -> bool:
 
 def keep(layout: Layout) -> None:
     """Move the downloads of a run that has ended to their real places, wherever nothing is there."""
-    noted: dict[str, int | None] = {}
+    noted: dict[str, str | None] = {}
     for line in layout.downloads.read_bytes().splitlines() if layout.downloads.exists() else ():
         with contextlib.suppress(ValueError):
             noted.update([json.loads(line)])
     # A folder that was downloaded as a whole comes before what was later added to it.
-    for path, changed_at in sorted(noted.items()):
+    for path, stamp in sorted(noted.items()):
         source, target = layout.files / path.lstrip("/"), Path(path)
         is_orphan = target.suffix == ".pyc" and not target.parent.parent.exists()
         # A full or read-only cache only means that the next run downloads again.
         with contextlib.suppress(OSError):
-            is_intact = changed_at in (None, source.lstat().st_mtime_ns)
+            is_intact = layout.holds(source) and stamp in (None, _stamp(source.lstat()))
             if is_intact and not (is_orphan or _UNFINISHED.search(path) or os.path.lexists(target)):
                 _add(source, target)
     layout.downloads.unlink(missing_ok=True)

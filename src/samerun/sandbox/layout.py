@@ -59,6 +59,10 @@ class Layout:
         # There only for the processes in the run's namespace.
         self.inside = self.mounts / "namespace/inside"
 
+    def holds(self, path: Path) -> bool:
+        """False if a link that the script made on the way to `path` leads elsewhere, perhaps to the user's files."""
+        return path.is_relative_to(self.folder) and os.path.realpath(path.parent) == str(path.parent)
+
     def read_plan(self) -> Plan | None:
         try:
             plan = Plan(*json.loads(self.plan.read_text()))

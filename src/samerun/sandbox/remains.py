@@ -18,7 +18,7 @@ def settle(overlay: Path) -> None:
     for path in [Path(parent, name) for parent, *names in os.walk(layout.mounted_files) for name in chain(*names)]:
         target = layout.files / path.relative_to(layout.mounted_files)
         # The rest are the kernel's marks for what was deleted. What the Python overlay took came first in the run too.
-        if (path.is_symlink() or path.is_file()) and not os.path.lexists(target):
+        if (path.is_symlink() or path.is_file()) and layout.holds(target) and not os.path.lexists(target):
             with contextlib.suppress(FileExistsError, NotADirectoryError):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 path.rename(target)

@@ -5,7 +5,7 @@ import os
 
 _LIBRARY = ctypes.CDLL(None, use_errno=True)
 
-Argument = int | str | bytes | ctypes.Array[ctypes.c_char] | None
+Argument = int | str | bytes | None
 
 
 def call(name: str, *arguments: Argument) -> int:
