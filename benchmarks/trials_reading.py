@@ -19,6 +19,7 @@ from pathlib import Path
 
 from samerun.errors import SamerunError
 from samerun.trials.metrics import Metric
+from samerun.trials.privacy import Hider
 from samerun.trials.results import read_results
 
 r = random.Random(0).random
@@ -58,7 +59,11 @@ def read(file: Path) -> None:
             said = f"{len(metric.find([file], {file.name: file})[0].values):,} values"
     except SamerunError as error:
         said = str(error).replace(str(file.parent) + os.sep, "").partition(". ")[0]
-    print(json.dumps([time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, said]))
+    seconds = time.process_time() - started
+    if file.suffix == ".log" and "limit" not in said:
+        Hider([]).log(file)
+        said += f"; hiding secrets, once, takes {time.process_time() - started - seconds:.1f} s"
+    print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, said]))
 
 
 def measure(name: str, file: Path, baseline: bool = True) -> float:

@@ -277,6 +277,8 @@ def test_empty_cells_in_other_tables(find):
     ("file", "content", "name"),
     [
         ("a.csv", "epoch,split,acc\n1,val,0.7\n1,train,0.8\n2,val,0.75\n2,train,0.9\n", "val acc"),
+        ("a.csv", "epoch,split,loss,acc\n1,train,n/a,0.9\n1,val,0.3,0.75\n2,train,0.2,0.9\n", "val acc"),
+        ("a.csv", "epoch,split,note,acc\n1,train,first,0.9\n1,val,best,0.75\n", "val acc"),
         ("a.csv", "step,phase,metric,value\n2,Test,acc,0.75\n3,Train,acc,0.9\n", "test acc"),
         ("a.csv", "epoch,weights,acc\n1,ema,0.75\n1,raw,0.9\n", "ema acc"),
         ("a.csv", "dataset,acc\ncifar10,0.75\ncifar100,0.9\n", "cifar10 acc"),

@@ -24,7 +24,8 @@ COMMANDS = {
         } > "$CLUSTER/output" 2>&1 &
         echo "Submitted batch job $$" """,
     "srun": 'while [ "$2" != -u ]; do shift; done; echo $$ > "$CLUSTER/task"; exec "$@"',
-    "sacct": """echo "JobID|State|NodeList"; cd "$CLUSTER"; for job in [0-9]*; do echo "$job|$(cat $job)|here"; done""",
+    "sacct": "",
+    "squeue": 'cat "$CLUSTER/${4#--jobs=}"',
     "scancel": "",
 }
 # Like Lightning, it ends in good order when it is told to.
@@ -82,7 +83,7 @@ def interrupted(cluster):
 
 
 def test_a_cancelled_job_is_not_stored_and_the_next_sees_no_ranks_of_slurm_s(cluster):
-    with interrupted(cluster), pytest.raises(SamerunError, match=r"was ended by SLURM \(CANCELLED\)"):
+    with interrupted(cluster), pytest.raises(SamerunError, match=r"ended with no result \(CANCELLED\)"):
         run(cluster)
     options = [
         "setup=export LOADED=4 HF_TOKEN=made-up-2",

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from samerun.cli import main
 from samerun.findings import Finding, Location, Result, Side
 from samerun.launch import parse_command
 from samerun.report import why, why_page, why_wording
@@ -128,6 +129,16 @@ def test_no_run_is_spent_on_causes_without_a_gap(explained):
     assert "no gap" in text
     assert json.loads(why.to_json(explanation))["left"] is None
     assert "split by cause" not in why_page.to_html(explanation)
+
+
+def test_the_command_fails_when_undecided_and_leaves_no_report_without_a_verdict(explained, monkeypatch):
+    result = Result((), (), None, Side("", 2, 1, 1, "cpu", "finished"))
+    monkeypatch.setattr("samerun.why.causes.diagnose", lambda first, second, *_: Diagnosis(first, second, result, None))
+    sides = ["--reference", "sh score.sh {seed} 0", "--candidate", "sh score.sh {seed} 0"]
+    flags = ["why", *sides, "--max-runs", "2", "--json", "why.json", "--metric"]
+    assert [main([*flags, "accuracy", *more]) for more in ([], ["--no-require-proof"])] == [1, 0]
+    assert json.loads(Path("why.json").read_text())["verdict"] == "undecided"
+    assert (main([*flags, "f1"]), Path("why.json").exists()) == (2, False)
 
 
 def test_a_crashed_run_is_reported_and_its_seed_replaced(explained, monkeypatch):

@@ -52,7 +52,7 @@ def test_the_command_states_its_cost_and_explains_a_grown_batch(warm_launcher, m
     for module in (samerun.launch, local):
         monkeypatch.setattr(module, "Launcher", Borrowed)
     flags = ["-n", "2", "--metric", "error", "--max-runs", "3", "--no-replay", "--json", "why.json"]
-    code = main(["why", *flags, "train.py", "4"])
+    code = main(["why", *flags, "train.py", "4", "--password", "made-up"])
     out, err = capfd.readouterr()
     assert code == 1, out + err
     assert err.index("at most 9 runs") < err.index("seed 1 of")
@@ -60,6 +60,7 @@ def test_the_command_states_its_cost_and_explains_a_grown_batch(warm_launcher, m
     assert cause["codes"] == ["global-batch-changed"]
     assert cause["part"]["share"] == pytest.approx(1, abs=0.02)
     assert "(train.py:9)" in out
+    assert "made-up" not in out + err + Path("why.json").read_text()
 
 
 def test_a_remedy_that_cannot_act_is_not_measured_as_harmless(warm_launcher):

@@ -178,8 +178,11 @@ class Runner:
             return self._executor.run(task, stop)
         finally:
             hider = Hider([str(task.command), *self._executor.preparation.values()], task.configuration.values())
-            for folder in (task.folder, *task.folder.earlier_attempts()):
-                seal(folder, hider)
+            try:
+                for folder in (task.folder, *task.folder.earlier_attempts()):
+                    seal(folder, hider)
+            except OSError as error:
+                raise SamerunError(f"cannot take the secrets out of {task.folder.path}: {error.strerror}.") from None
 
     def _stored(self, folder: RunFolder, seed: int, collect: str | None, variables: dict[str, str]) -> Record | None:
         """Going back to an earlier library or variable finds the runs that were set aside."""

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import IO
 
+import samerun
 from samerun.errors import SamerunError
 from samerun.trials.dependencies import named_sources
 from samerun.trials.folders import RunFolder
@@ -19,7 +20,8 @@ __all__ = ["DEFAULT_FOLDER", "RunFolder", "Store"]
 
 DEFAULT_FOLDER = Path(".samerun/trials")
 
-# Part of each folder's key. Change it only if the same command would no longer make the same run.
+# Part of a folder's key. Change it only if the same command would no longer make the same run. A setup with a job,
+# such as a remedy, runs samerun's own code, and so is stored under the present version.
 _RUNS_AS_IN = "0.1.0"
 _SETUP_FOLDER = re.compile(r"[\w-]+-[0-9a-f]{12}")
 
@@ -36,7 +38,8 @@ class Store:
         command, templates = setup.at(1), setup.configuration(1)
         texts = {path: content.decode(errors="surrogateescape") for path, content in templates.items()}
         identity = [command.argv, command.env, command.processes, setup.job, setup.is_reseeded, variant]
-        identity += [texts, str(cwd), named_sources(command, cwd), setup.name, _RUNS_AS_IN]
+        identity += [texts, str(cwd), named_sources(command, cwd), setup.name]
+        identity += [samerun.__version__ if setup.job else _RUNS_AS_IN]
         key = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:12]
         folder = self.root / f"{re.sub(r'[^A-Za-z0-9_]+', '-', setup.name)[:60]}-{key}"
         if folder not in self._locks:

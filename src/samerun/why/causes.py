@@ -9,14 +9,17 @@ from pathlib import Path
 from samerun import remedies
 from samerun.checking.checks import examine
 from samerun.checking.curing import JOB, cured
+from samerun.checking.hiding import errors_without, without_secrets
 from samerun.errors import SamerunError
 from samerun.findings import Finding, Result
 from samerun.launch import Launcher
 from samerun.launch.ranks import Port
 from samerun.launch.sampling import sampled
 from samerun.record.run import Runs
+from samerun.secrets import Secrets
 from samerun.settings import Settings
 from samerun.staging import workspace as checked
+from samerun.text import decode
 from samerun.trials.setups import Setup, trial_seeds
 from samerun.trials.task import filled
 
@@ -146,4 +149,8 @@ def _check(workspace: checked.Workspace, setups: Sequence[Setup]) -> tuple[Resul
                 copies[Path(path)] = workspace.new_folder("template") / Path(path).name
                 copies[Path(path)].write_bytes(content)
             sides.append(checked.Setup(name, command, setup.job, replaced=copies))
-        return examine(workspace, *sides)
+        templates = [decode(content) for setup in setups for content in setup.configuration(seed).values()]
+        secrets = Secrets([*(str(side.command) for side in sides), *templates])
+        with errors_without(secrets):
+            result, runs = examine(workspace, *sides)
+        return without_secrets(result, secrets), runs

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Sequence
@@ -23,10 +24,10 @@ _SPARE_MINUTES = 5
 _PORTABLE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "stderr_to_stdout")
 _LINES, _SWITCHES = ("setup", "teardown"), ("exclusive", "use_srun", "stderr_to_stdout")
 _SEVERAL_TASKS = ("nodes", "tasks_per_node", "ntasks_per_node")
-_POLL_SECONDS, _ACCOUNTING_SECONDS = 0.2, 2.0
-# How long a job that was told to end may take to be queued again. SLURM's default wait before it kills one is 30.
-_REQUEUE_SECONDS = 180
-_QUEUED = ("PENDING", "REQUEUED")
+_POLL_SECONDS = 0.2
+# How often SLURM is asked about a job, and how often in the first minute after the job was told to end.
+_QUEUE_SECONDS, _HURRIED_SECONDS, _HURRY_SECONDS = 30, 1, 60
+_ENDED = re.compile("CANCELLED|COMPLETED|FAILED|TIMEOUT|PREEMPTED|NODE_FAIL|BOOT_FAIL|OUT_OF_MEMORY|DEADLINE")
 _INTERRUPTED = "interrupted"
 # With these, Lightning and many scripts take it that SLURM has started their ranks, and start none of their own.
 _OF_THE_JOB = re.compile(r"(?:SLURM|SLURMD|SRUN|SUBMITIT|PMI|PMIX|OMPI_COMM_WORLD)_.*")
@@ -60,13 +61,17 @@ class SlurmExecutor:
     def run(self, task: Task, stop: threading.Event) -> Record | None:
         import submitit
 
-        job, mark = self._submit(submitit, task), task.folder.slurm / _INTERRUPTED
-        if not _wait(job, mark, stop):
+        job = self._submit(submitit, task)
+        has_queue = self._cluster == "slurm" and bool(shutil.which("squeue"))
+        ending = _wait(job, task.folder.slurm / _INTERRUPTED, stop, has_queue)
+        if stop.is_set() and not job.done():
             job.cancel(check=False)
-            if stop.is_set():
-                return None
-        if mark.exists():
-            raise SamerunError(f"job {job.job_id} was ended by SLURM ({job.state}). Start the study again to go on.")
+            return None
+        if ending:
+            raise SamerunError(
+                f"job {job.job_id} ended with no result ({ending}). Start the study again to go on. "
+                f"Its output is in {task.folder.slurm}."
+            )
         try:
             record: Record | None = job.result()
         except (submitit.core.utils.UncompletedJobError, submitit.core.utils.FailedJobError) as error:
@@ -113,19 +118,28 @@ def _typed(options: Sequence[tuple[str, str]]) -> dict[str, Any]:
     return named
 
 
-def _wait(job: Any, mark: Path, stop: threading.Event) -> bool:
-    """False if the job has not ended by itself. submitit alone would wait forever for one that was preempted."""
-    hopeful = time.monotonic()
-    while True:
-        # Accounting is asked often only for the moment in which an interrupted job's fate is open.
-        is_open = mark.exists() and job.state not in _QUEUED
-        if job.done(force_check=is_open):
-            return True
-        if not is_open:
-            hopeful = time.monotonic()
-        pause = _ACCOUNTING_SECONDS if is_open else _POLL_SECONDS
-        if stop.wait(pause) or time.monotonic() - hopeful > _REQUEUE_SECONDS:
-            return False
+def _wait(job: Any, mark: Path, stop: threading.Event, has_queue: bool) -> str | None:
+    """How the job ended, if with no result. submitit would wait forever after a preemption, or with no accounting."""
+    asked = undisturbed = time.monotonic()
+    ending = None
+    while not job.done() and not stop.wait(_POLL_SECONDS):
+        now, is_interrupted = time.monotonic(), mark.exists()
+        undisturbed = undisturbed if is_interrupted else now
+        pause = _HURRIED_SECONDS if is_interrupted and now - undisturbed < _HURRY_SECONDS else _QUEUE_SECONDS
+        if has_queue and now - asked > pause:
+            # A result may take a while to show on a shared disk, so an ending counts the second time.
+            earlier, ending, asked = ending, _ending(job.job_id), now
+            if earlier and ending:
+                return ending
+    return job.state if mark.exists() else None
+
+
+def _ending(job_id: str) -> str | None:
+    arguments = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}"]
+    answer = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    if "Invalid job id" in answer.stderr:
+        return "SLURM no longer knows it"
+    return state if _ENDED.fullmatch(state := answer.stdout.strip()) else None
 
 
 def _perform(task: Task) -> Record | None:

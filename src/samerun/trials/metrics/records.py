@@ -108,25 +108,39 @@ def collect(
 
 def _groups(entries: list[_Entry], wanted: str) -> dict[tuple[str, ...], list[_Entry]]:
     """Rows of training and of validation, or of two data sets, are not one curve."""
-    columns: dict[str, set[str]] = collections.defaultdict(set)
+    columns = _label_texts(entries)
+    telling = {name for name, texts in columns.items() if _names_splits(texts, wanted)}
+    for group in _grouped(entries, telling).values() if columns else ():
+        if any(first.position == second.position for first, second in itertools.pairwise(group)):
+            telling |= {name for name, texts in _label_texts(group).items() if _tells_apart(name, texts)}
+    return _grouped(entries, telling)
+
+
+def _label_texts(entries: list[_Entry]) -> dict[str, set[str]]:
+    columns = collections.defaultdict(set)
     for labels in {entry.labels for entry in entries}:
         for name, text in labels:
             columns[name].add(text)
-    advances = all(a.position != b.position for a, b in itertools.pairwise(entries)) if columns else True
-    telling = {name for name, texts in columns.items() if _tells_apart(name, texts, advances, wanted)}
-    if not telling:
+    return columns
+
+
+def _grouped(entries: list[_Entry], columns: set[str]) -> dict[tuple[str, ...], list[_Entry]]:
+    if not columns:
         return {(): entries}
     groups = collections.defaultdict(list)
     for entry in entries:
-        groups[tuple(text for name, text in entry.labels if name in telling)].append(entry)
+        groups[tuple(text for name, text in entry.labels if name in columns)].append(entry)
     return dict(itertools.islice(groups.items(), _MOST_NAMES))
 
 
-def _tells_apart(column: str, texts: set[str], advances: bool, wanted: str) -> bool:
-    if splits := {text.casefold() for text in texts}.intersection(SPLITS):
-        return len(texts) > 1 or words(wanted)[0] in splits
-    # A remark changes from row to row too, and so does the name of a checkpoint.
-    return not advances and len(texts if is_group(column) else {_DIGITS.sub("", text) for text in texts}) > 1
+def _names_splits(texts: set[str], wanted: str) -> bool:
+    splits = {text.casefold() for text in texts}.intersection(SPLITS)
+    return bool(splits) and (len(texts) > 1 or words(wanted)[0] in splits)
+
+
+def _tells_apart(column: str, texts: set[str]) -> bool:
+    """The name of a checkpoint changes from row to row too, but only in its digits."""
+    return len(texts if is_group(column) else {_DIGITS.sub("", text) for text in texts}) > 1
 
 
 def _series(name: str, source: str, entries: list[_Entry], beside: set[str]) -> Series:

@@ -46,6 +46,11 @@ def _table(file: Path, text: str, wanted: str) -> Table | None:
     )
 
 
+def _is_text(cells: list[str]) -> bool:
+    """One `n/a` does not make a column of numbers a column of labels."""
+    return sum(-1 if is_number(cell) else 1 for cell in cells if cell) > 0
+
+
 class _Sheet:
     def __init__(self, table: Table, wanted: str) -> None:
         self._table, self._wanted, header = table, wanted, table.header
@@ -61,9 +66,7 @@ class _Sheet:
         self._metrics = [index for index in columns if index in long_values or self._is_wanted(header[index])]
         rest = [index for index in columns if index not in (*self._positions, *self._metrics)]
         self._labels = [
-            index
-            for index in rest
-            if is_group(header[index]) or any(row.cell(index) and not is_number(row.cell(index)) for row in sample)
+            index for index in rest if is_group(header[index]) or _is_text([row.cell(index) for row in sample])
         ]
         self._measures = [index for index in (*rest, *self._metrics) if index not in self._labels]
         self._lines: list[int] = []
