@@ -29,6 +29,21 @@ def test_a_script_is_proved_and_its_first_mutants_are_named(script, truth, warm_
             assert scored.named, f"line {mutant.mutation.line}: {mutant.mutation}\n{scored.report}"
 
 
+@pytest.mark.parametrize(
+    ("script", "old", "new"),
+    [
+        ("lightning_self_distilling", "self.print(f", "(f"),
+        ("lightning_forecaster", 'self.log("val_mae", 3.0 * F.l1_loss(self.layers(past), future), sync', "dict(sync"),
+    ],
+    ids=["a value that is collected but not shown", "an evaluation that calls no model"],
+)
+def test_a_lost_evaluation_is_named(script, old, new, warm_launcher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = [("train.py", SCRIPTS[script]), ("changed.py", SCRIPTS[script].replace(old, new))]
+    scored = score(files, tmp_path, warm_launcher)
+    assert [found for found, _ in scored.alarms] == ["evaluation-mismatch"], scored.report
+
+
 NOISY = """
 import torch
 torch.manual_seed(0)

@@ -36,6 +36,7 @@ class Pass:
     # One rank reads for all, and hands out slices.
     dispatched: bool = False
     iterator: weakref.ref[Any] | None = None
+    begun_without_gradients: bool = False
     complete: bool = False
     delivered: int = 0
     recognised: bool = False
@@ -226,12 +227,14 @@ class Feed:
             return queue[0] if source.recognised else next(batch for batch in queue if batch.use == "waiting")
         return queue[0]
 
-    @staticmethod
-    def _is_plausible(source: Pass, training: bool) -> bool:
+    def _is_plausible(self, source: Pass, training: bool) -> bool:
         """Whether a forward pass whose inputs are not recognised may still come from this pass."""
         if source.queue[0].use in ("forwarded", "trained"):
             return True
         if training and source.evaluates and source.delivered > 1:
+            return False
+        called_no_model = source.begun_without_gradients and not source.uses
+        if training and called_no_model and any(p.queue and not p.begun_without_gradients for p in self.passes):
             return False
         return not source.abandoned and (not source.complete or "trained" in source.uses)
 

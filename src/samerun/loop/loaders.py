@@ -103,6 +103,7 @@ def _called_by_user() -> bool:
 def _begin(loader: Any, iterator: Any, dispatched: bool = False) -> Pass:
     source = Pass(feed().passes_begun, [weakref.ref(loader)], _built_at.get(loader, ()), user_stack(), dispatched)
     source.iterator = weakref.ref(iterator)
+    source.begun_without_gradients = not torch.is_grad_enabled()
     feed().begin(source)
     pass_begun(source)
     return source
