@@ -9,6 +9,7 @@ from programs import program
 from verdicts import alarms, assert_clean, assert_names
 
 from samerun import checking
+from samerun.errors import SamerunError
 from samerun.launch import script_command
 from samerun.launch.ranks import Port
 from samerun.settings import Settings
@@ -169,3 +170,12 @@ def test_several_checks_at_once_keep_apart(warm_launcher, tmp_path, monkeypatch)
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(codes, range(4))) == [[], ["repeated-order"]] * 2
+
+
+def test_a_template_in_utf16_is_expanded(warm_launcher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "batch.txt").write_text("{8/n}", encoding="utf-16")
+    (tmp_path / "train.py").write_text("raise SystemExit('batch ' + open('batch.txt', encoding='utf-16').read())")
+    commands = [script_command(["train.py"], n) for n in (1, 2)]
+    with pytest.raises(SamerunError, match="batch 8"):
+        checking.check(*commands, Settings(templates=(tmp_path / "batch.txt",)), launcher=warm_launcher)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +11,8 @@ from typing import Any
 
 from samerun import sandbox
 from samerun.errors import SamerunError
-from samerun.launch import Command, Launcher, Running, expand
+from samerun.launch import Command, Launcher, Running
+from samerun.launch.placeholders import expand_template
 from samerun.launch.ranks import has_gpu
 from samerun.settings import Settings
 
@@ -119,12 +119,8 @@ class Workspace:
     def _templates(self, command: Command, folder: Path) -> dict[Path, Path]:
         copies = {}
         for number, template in enumerate(self.settings.templates):
-            try:
-                text = os.fsdecode(template.read_bytes())
-            except OSError as error:
-                raise SamerunError(f"Cannot read the template {template}: {error.strerror}.") from error
             copies[template] = folder / f"template-{number}{template.suffix}"
-            copies[template].write_bytes(os.fsencode(expand(text, n=command.processes or command.n)))
+            copies[template].write_bytes(expand_template(template, n=command.processes or command.n))
         return copies
 
 
