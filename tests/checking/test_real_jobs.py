@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -102,3 +103,19 @@ def test_a_closed_pipe_under_a_message_leaves_the_exit_status_alone():
     )
     os.close(writer)
     assert done.returncode == 0
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_remedy_that_cannot_be_told_of_costs_nothing(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "net = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(0.5))\n"
+        "optimizer = torch.optim.SGD(net.parameters(), 0.1)\n"
+        "for x in torch.utils.data.DataLoader(torch.ones(12, 2), 3):\n"
+        "    net(x).sum().backward()\n"
+        "    optimizer.step()\n"
+        "print('finished')\n"
+    )
+    command = ["sh", "-c", '"$@" 2>/dev/full', "sh", *RUN, sys.executable, "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=BUFFERED, stdout=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stdout) == (0, "finished\n")

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from samerun.launch import Command, run_attached
 from samerun.record.reader import read_run
 from samerun.record.run import Run, Runs
 from samerun.remedies import notes
+from samerun.saying import say
 from samerun.staging.workspace import Setup, Workspace
 
 __all__ = ["JOB", "check_cured", "cured", "remedy_options", "run_fixed"]
@@ -111,7 +111,7 @@ def run_fixed(command: Command, like: Path | None = None) -> int:
     with tempfile.TemporaryDirectory(prefix="samerun-") as folder:
         status = run_attached(command, {JOB: {**options, "notes": folder}})
         if not notes.read(Path(folder)):
-            print("samerun: the remedies changed nothing on this machine", file=sys.stderr)
+            say("the remedies changed nothing on this machine")
     return status
 
 
@@ -142,7 +142,7 @@ def _kept_options(file: Path) -> Options:
 
 def _like_alone(reference: Run) -> Options:
     if not reference.finished:
-        print("samerun: the recorded run did not finish, so its schedule is not restored", file=sys.stderr)
+        say("the recorded run did not finish, so its schedule is not restored")
     return options_like(reference)
 
 

@@ -81,7 +81,7 @@ def _is_being_captured() -> bool:
     """A graph would keep one step's keys for ever, and a transform such as `vmap` has rules of its own for draws."""
     return (
         compiled.is_running()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )

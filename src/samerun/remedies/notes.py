@@ -1,9 +1,10 @@
 """Says what the remedies changed and what they could not, once for all the processes that share a folder."""
 
 import os
-import sys
 import zlib
 from pathlib import Path
+
+from samerun.saying import say
 
 MEASURE = "If that is a fault, `check --fix --keep DIR` can measure it for `run --fix --like DIR`"
 
@@ -35,7 +36,7 @@ def _say(text: str) -> None:
     if text not in _said:
         _said.add(text)
         if _is_first_to_say(text) and not _quiet:
-            sys.stderr.write(f"samerun: {text}\n")
+            say(text)
 
 
 def _is_first_to_say(text: str) -> bool:
