@@ -22,7 +22,7 @@ lint: $(VENV)/ready
 	$(BIN)/lint-imports
 
 docs: $(VENV)/ready
-	$(BIN)/python -m samerun.rules > docs/rules.md
+	$(BIN)/python -m samerun._driver.rules > docs/rules.md
 
 bench: $(VENV)/ready
 	$(BIN)/python -m compileall -q src

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from samerun.launch.ranks import Port, rank_environments
+from samerun._driver.launch.ranks import Port, rank_environments
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

@@ -13,9 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from samerun import remedies
-from samerun.checking.curing import JOB
-from samerun.launch import Launcher, script_command
+from samerun._core.jobs import Job, Remedies
+from samerun._driver.launch import Launcher, script_command
 
 SCRIPT = """
 import json, sys, time
@@ -45,7 +44,7 @@ if trainer.is_world_process_zero():
 
 def train(launcher: Launcher, folder: Path, n: int, *, cured: bool = True, nudged: bool = False) -> list[float]:
     command = script_command([str(folder / "train.py"), "{16/n}", "nudged" if nudged else "plain"], n)
-    job = {JOB: {"codes": list(remedies.SAFE)}} if cured else {}
+    job = Job(remedies=Remedies() if cured else None)
     running = launcher.start(command, job, logs=folder / "logs", cwd=folder)
     while not running.done() and not any(running.exit_codes()):
         time.sleep(0.1)

@@ -7,10 +7,10 @@ import multiprocessing
 import time
 
 import torch
-import torch._dynamo  # The first optimizer would import it in each process.
 from torch import nn
 
-from samerun import precision, standin
+from samerun._agent.emulation import gpu, precision
+from samerun._core.jobs import StandIn
 
 MODELS = {
     "2-layer MLP, width 32": (lambda: nn.Sequential(nn.Linear(32, 32), nn.Dropout(), nn.Linear(32, 32)), (16, 32), 200),
@@ -24,9 +24,9 @@ def serve(setup: str, connection) -> None:
     torch.set_num_threads(1)
     started = time.process_time()
     if setup in precision.ARITHMETICS:
-        precision.install({"arithmetic": setup})
+        precision.install(setup)
     elif setup != "plain":
-        standin.install({"gpus": 1})
+        gpu.install(StandIn(1))
     connection.send(time.process_time() - started)
     device = "cuda" if setup == "on" else "cpu"
     while name := connection.recv():

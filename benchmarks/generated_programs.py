@@ -11,9 +11,9 @@ import common  # noqa: F401  (puts the tests' helpers on the path)
 from replay.generated import generate
 from verdicts import alarms
 
-from samerun import checking
-from samerun.launch import Launcher, script_command
-from samerun.settings import Settings
+from samerun._driver import checking
+from samerun._driver.launch import Launcher, script_command
+from samerun._driver.settings import Settings
 
 tally: collections.Counter[str] = collections.Counter()
 with Launcher() as launcher, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from samerun import guard
-from samerun.guard.draws import DrawWatcher
+from samerun.guard.first_draws import DrawWatcher
 from samerun.guard.observer import NOISE_STEPS
 
 MODEL = "distilbert/distilgpt2"

@@ -15,7 +15,7 @@ import common  # noqa: F401  (puts the tests' helpers on the path)
 from mutation.scoring import SCRIPTS, Mutant, Score, drawn, score, score_original, with_effects
 from mutation.truth import COUNTING, Truth
 
-from samerun.launch import Launcher
+from samerun._driver.launch import Launcher
 
 LEAST_DIFFERENT, LEAST_NAMED = 0.95, 0.85
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samerun-mutants"

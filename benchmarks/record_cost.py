@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import ENV, peak_megabytes
 
-from samerun.inject.job import environment
+from samerun._core.jobs import Job, Recording, environment
 
 STEADY = {**ENV, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 SCRIPT = """
@@ -53,7 +53,7 @@ for model, turns, steps in (("tiny MLP", 200, 100), ("tiny MLP under DDP", 200, 
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "train.py").write_text(SCRIPT)
-        probed = environment({"samerun.probe": {"folder": str(folder / "record")}}, STEADY)
+        probed = environment(Job(recording=Recording(str(folder / "record"))), STEADY)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         sides = [
             subprocess.Popen([sys.executable, "train.py", model], cwd=folder, env=e, **pipes) for e in (STEADY, probed)

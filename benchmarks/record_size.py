@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common import ENV, plainly, samerun
 
-from samerun.inject.job import environment
+from samerun._core.jobs import Job, Recording, environment
 
 SCRIPT = """
 import os, sys, torch
@@ -36,5 +36,5 @@ with tempfile.TemporaryDirectory() as temporary:
     (folder / "train.py").write_text(SCRIPT)
     samerun(["check", "--no-replay", "--keep", "checked", "-n", "2", "train.py", "4"], folder)
     print("a default check:", largest(folder / "checked"))
-    plainly(["train.py", "100"], 1, folder, environment({"samerun.probe": {"folder": str(folder / "long")}}, ENV))
+    plainly(["train.py", "100"], 1, folder, environment(Job(recording=Recording(str(folder / "long"))), ENV))
     print("100,000 steps:", largest(folder / "long"))

@@ -11,11 +11,11 @@ from pathlib import Path
 from common import ENV, plainly, samerun
 from programs import program
 
-from samerun.inject.job import environment
-from samerun.record import schema
-from samerun.record.reader import read_run
-from samerun.record.stream import Stream
-from samerun.record.writer import Writer
+from samerun._agent.recorder.writer import Writer
+from samerun._core.jobs import Job, Recording, environment
+from samerun._core.record import schema
+from samerun._driver.records.reader import read_run
+from samerun._driver.records.stream import Stream
 
 
 def as_rank(event: schema.Event, rank: int, world: int) -> schema.Event:
@@ -59,7 +59,7 @@ with tempfile.TemporaryDirectory() as temporary:
     folder = Path(temporary)
     source = program(loss="loss = F.cross_entropy(model(F.dropout(x, 0.1)), y)").replace("// world, 2", "// world, 10")
     (folder / "train.py").write_text(source)
-    plainly(["train.py"], 2, folder, environment({"samerun.probe": {"folder": str(folder / "real")}}, ENV))
+    plainly(["train.py"], 2, folder, environment(Job(recording=Recording(str(folder / "real"))), ENV))
     costs = []
     for world in (100, 1024):
         multiply(read_run(folder / "real").first, world, folder / str(world))

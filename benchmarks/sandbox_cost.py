@@ -10,9 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from samerun import sandbox
-from samerun.inject.job import environment
-from samerun.sandbox.confinement import CHOICE, levels
+from samerun._agent.sandbox.confinement import CHOICE, levels
+from samerun._core.jobs import Job, Sandbox, environment
+from samerun._driver.launch import overlays
 
 WORK = """
 import json, time
@@ -52,11 +52,11 @@ STARTS = 10
 def run(source: str, project: Path, level: str | None) -> str:
     overlay, env = project.with_name("overlay"), {**os.environ, "OMP_NUM_THREADS": "1"}
     if level:
-        env = environment({"samerun.sandbox": {"overlay": str(overlay)}}, {**env, CHOICE: level})
+        env = environment(Job(sandbox=Sandbox(str(overlay))), {**env, CHOICE: level})
     try:
         return subprocess.check_output([sys.executable, "-c", source], cwd=project, env=env, text=True)
     finally:
-        sandbox.discard(overlay)
+        overlays.discard(overlay)
 
 
 def measure(project: Path, level: str | None) -> dict[str, float]:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import stats
 
-from samerun.trials import statistics
-from samerun.trials.statistics import Floats
+from samerun._driver.trials import statistics
+from samerun._driver.trials.statistics import Floats
 
 Shape = Callable[[np.random.Generator, tuple[int, ...]], Floats]
 

@@ -17,10 +17,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from samerun.errors import SamerunError
-from samerun.trials.metrics import Metric
-from samerun.trials.privacy import Hider
-from samerun.trials.results import read_results
+from samerun._core.errors import SamerunError
+from samerun._driver.trials.metrics import Metric
+from samerun._driver.trials.privacy import Hider
+from samerun._driver.trials.results import read_results
 
 r = random.Random(0).random
 WORDS = ["the", "model", "said", "a", "test", "of", "words", "that", "loss", "is", "3", "never", "repeat,", "and"]

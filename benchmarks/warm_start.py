@@ -8,7 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from samerun.launch import Launcher, script_command
+from samerun._core.jobs import Job
+from samerun._driver.launch import Launcher, script_command
 
 SCRIPT = """
 import torch
@@ -30,7 +31,7 @@ def cpu_seconds(folder: Path, *, warm: bool) -> float:
     before = os.times()
     with Launcher(warm=warm) as launcher:
         for n in PROCESSES:
-            running = launcher.start(script_command([str(folder / "train.py")], n), {}, logs=folder)
+            running = launcher.start(script_command([str(folder / "train.py")], n), Job(), logs=folder)
             while not running.done():
                 time.sleep(0.05)
             if any(running.exit_codes()):

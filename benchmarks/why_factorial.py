@@ -14,15 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from samerun.launch import Launcher, script_command
-from samerun.settings import Settings
-from samerun.trials.executors import make_executor
-from samerun.trials.metrics import Metric
-from samerun.trials.runner import Runner, RunOptions
-from samerun.trials.setups import Setup, trial_seeds
-from samerun.why.causes import Diagnosis, diagnose
-from samerun.why.explaining import Plan, explain, gaps
-from samerun.why.shares import Part, part_of
+from samerun._driver.launch import Launcher, script_command
+from samerun._driver.settings import Settings
+from samerun._driver.trials.executors import make_executor
+from samerun._driver.trials.metrics import Metric
+from samerun._driver.trials.runner import Runner, RunOptions
+from samerun._driver.trials.setups import Setup, trial_seeds
+from samerun._driver.why.causes import Diagnosis, diagnose
+from samerun._driver.why.explaining import Plan, explain, gaps
+from samerun._driver.why.shares import Part, part_of
 
 
 def quiet(text: str, share: float | None) -> None:

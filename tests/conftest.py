@@ -3,9 +3,9 @@ import textwrap
 
 import pytest
 
-from samerun import checking
-from samerun.launch import Launcher, parse_command, script_command
-from samerun.settings import Settings
+from samerun._driver import checking
+from samerun._driver.launch import Launcher, parse_command, script_command
+from samerun._driver.settings import Settings
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from samerun.accepting import apply_accepted
-from samerun.findings import PARTS, Check, Coverage, Finding, Location, Related, Result, Side
+from samerun._core.findings import PARTS, Check, Coverage, Finding, Location, Related, Result, Side
+from samerun._driver.accepting import apply_accepted
 
 SIDE = Side("python train.py", 2, 1, 8, "cpu", "finished")
 

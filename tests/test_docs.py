@@ -4,9 +4,9 @@ import shlex
 import pytest
 from commands import EXAMPLES, PAGES, ROOT, commands_in
 
+from samerun._driver.rules import explanations
+from samerun._driver.rules.__main__ import reference
 from samerun.cli.app import COMMANDS, parse
-from samerun.rules import explanations
-from samerun.rules.__main__ import reference
 
 
 def test_the_rule_reference_is_up_to_date():

@@ -4,7 +4,7 @@ import string
 
 import pytest
 
-from samerun.secrets import Secrets, hide, masked
+from samerun._core.secrets import Secrets, hide, masked
 
 # Put together here, so that no scanner takes this file for a leak.
 RANDOM = "Zq7" + "x9Lm2Pw4" * 4

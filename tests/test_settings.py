@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from samerun.errors import SamerunError
-from samerun.settings import Settings, load_settings
+from samerun._core.errors import SamerunError
+from samerun._driver.settings import Settings, load_settings
 
 EVERYTHING = """\
 max-samples = 0

@@ -1,8 +1,8 @@
 import pytest
 
-from samerun.errors import SamerunError
-from samerun.launch.placeholders import expand_template
-from samerun.text import decode
+from samerun._core.errors import SamerunError
+from samerun._driver.launch.placeholders import expand_template
+from samerun._driver.text import decode
 
 TEXTS = ["a", "n = 2\r\n", "ñ=1", "x = '€5'\n", "µ: 3 ± 1°\n", "# “quoted” \N{EN DASH} naïve\n", "a,b\n1,2\n\x1a"]
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from samerun.report.terminal import to_text
+from samerun._driver.report.terminal import to_text
 
 
 def alarms(result):

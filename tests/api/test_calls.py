@@ -9,7 +9,7 @@ import pytest
 from verdicts import alarms, assert_names
 
 import samerun
-from samerun.api import Checker
+from samerun._driver.api import Checker
 
 TRAINING = """\
 import torch

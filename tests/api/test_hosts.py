@@ -52,7 +52,7 @@ def test_a_function_from_a_cell_is_checked_and_shown_inline(tmp_path, monkeypatc
     for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
     # One launcher for both checks, only to save the test a second import of torch.
-    shared = "from samerun.api import Checker; from samerun.launch import Launcher; samerun = Checker(Launcher())"
+    shared = "from samerun._driver import api, launch; samerun = api.Checker(launch.Launcher())"
     cells = [shared, BUILD, TRAIN, "samerun.check(train, [0.5], replay=False)", "samerun.check(train, ['half'])"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     NotebookClient(

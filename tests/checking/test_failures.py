@@ -5,7 +5,7 @@ import pytest
 from programs import PARTS, lines, program
 from verdicts import assert_names
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 
 def failure(check_script, timeout=120, **parts):

@@ -10,15 +10,15 @@ from programs import program
 from report.results import different, saying
 from verdicts import assert_names
 
-from samerun.api import Report
-from samerun.checking.hiding import without_secrets
-from samerun.errors import SamerunError
-from samerun.findings import Location
-from samerun.operators.marks import SIGNATURE
-from samerun.record.reader import read_run
-from samerun.report.github import to_github
-from samerun.report.markdown import to_markdown
-from samerun.secrets import Secrets
+from samerun._core.errors import SamerunError
+from samerun._core.findings import Location
+from samerun._core.operators import SIGNATURE
+from samerun._core.secrets import Secrets
+from samerun._driver.api import Report
+from samerun._driver.checking.redaction import without_secrets
+from samerun._driver.records.reader import read_run
+from samerun._driver.report.github import to_github
+from samerun._driver.report.markdown import to_markdown
 
 FORMS = ["--hf_token {}", "--api-key={}", "wandb.key={}", "HF_TOKEN={}", "--db https://me:{}@example.org/a"]
 

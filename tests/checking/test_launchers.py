@@ -8,11 +8,11 @@ import pytest
 from programs import program
 from verdicts import alarms, assert_clean, assert_names
 
-from samerun import checking
-from samerun.errors import SamerunError
-from samerun.launch import script_command
-from samerun.launch.ranks import Port
-from samerun.settings import Settings
+from samerun._core.errors import SamerunError
+from samerun._driver import checking
+from samerun._driver.launch import script_command
+from samerun._driver.launch.ranks import Port
+from samerun._driver.settings import Settings
 
 FORKED = """
 import multiprocessing, sys, tempfile, torch, torch.distributed as dist

@@ -7,8 +7,8 @@ import sys
 
 from programs import program
 
-from samerun.launch.ranks import Port
-from samerun.record.reader import read_run
+from samerun._driver.launch.ranks import Port
+from samerun._driver.records.reader import read_run
 
 # A store of its own for each attempt, or the second would find the addresses of the first.
 GROUP = """

@@ -4,9 +4,9 @@ import pytest
 from programs import AVERAGE_BY_HAND, PARTS, lines, program
 from verdicts import assert_clean, assert_names, assert_same
 
-from samerun import checking
-from samerun.launch import script_command
-from samerun.settings import Settings
+from samerun._driver import checking
+from samerun._driver.launch import script_command
+from samerun._driver.settings import Settings
 
 IMPORTS = """
 from torch.distributed.device_mesh import init_device_mesh

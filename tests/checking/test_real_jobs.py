@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from samerun import checking
-from samerun.launch import script_command
-from samerun.settings import Settings
+from samerun._core.jobs import Job, Recording
+from samerun._driver import checking
+from samerun._driver.launch import script_command
+from samerun._driver.settings import Settings
 
 RECORD = [sys.executable, "-m", "samerun", "record", "-o", "record", "--"]
 RUN = [sys.executable, "-m", "samerun", "run", "--fix", "--"]
@@ -82,7 +83,7 @@ torch.save(model.state_dict(), "checkpoint")
 
 def test_a_requeued_job_starts_and_loses_nothing(warm_launcher, tmp_path):
     (tmp_path / "train.py").write_text(PREEMPTED)
-    job = {"samerun.probe": {"folder": str(tmp_path / "record")}}
+    job = Job(recording=Recording(str(tmp_path / "record")))
     running = warm_launcher.start(script_command([str(tmp_path / "train.py")], 1), job, logs=tmp_path, cwd=tmp_path)
     while not running.done():
         time.sleep(0.05)
@@ -99,7 +100,7 @@ def test_a_closed_pipe_under_a_message_leaves_the_exit_status_alone():
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run(
-        [sys.executable, "-c", "from samerun.saying import say; say('a')"], stderr=writer, env=BUFFERED
+        [sys.executable, "-c", "from samerun._core.messages import say; say('a')"], stderr=writer, env=BUFFERED
     )
     os.close(writer)
     assert done.returncode == 0

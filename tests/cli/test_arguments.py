@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from samerun._driver.settings import Settings
 from samerun.cli import app, main
 from samerun.cli.flags import settings_from
 from samerun.cli.sides import given_command
-from samerun.settings import Settings
 
 THEIRS = [
     *shlex.split("--help -h --version --json x -n 3 -m -- - --fix --no-replay --accept=a -o check @file -1"),

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from report.results import different, same, saying, unproven
 
+from samerun._core.errors import SamerunError
+from samerun._driver.settings import Settings
 from samerun.cli import main
 from samerun.cli.output import Output
 from samerun.cli.progress import ProgressDisplay
-from samerun.errors import SamerunError
-from samerun.settings import Settings
 
 
 def test_exit_codes():

@@ -18,7 +18,7 @@ import sys, time
 from report.results import saying
 from samerun.cli import app, main
 from samerun.cli.output import Output
-from samerun.settings import Settings
+from samerun._driver.settings import Settings
 
 def wait():
     try:
@@ -64,7 +64,15 @@ def test_help_imports_nothing_heavy():
     )
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert (run.returncode, "samerun.cli.check" in imported) == (0, True)
-    assert not imported & {"torch", "numpy", "scipy", "matplotlib", "jinja2", "samerun.checking", "samerun.rules"}
+    assert not imported & {
+        "torch",
+        "numpy",
+        "scipy",
+        "matplotlib",
+        "jinja2",
+        "samerun._driver.checking",
+        "samerun._driver.rules",
+    }
 
 
 def test_version(capsys):

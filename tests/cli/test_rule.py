@@ -1,5 +1,5 @@
+from samerun._driver.rules import explanations
 from samerun.cli import main
-from samerun.rules import explanations
 
 
 def test_the_list_has_every_code_and_each_is_explained_in_full(capsys, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from verdicts import assert_same, marked_line
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 SCRIPT = """
     import sys

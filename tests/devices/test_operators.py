@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samerun.operators import scripts
-from samerun.operators.auditing import _on_the_cpu
-from samerun.operators.calls import CPU, Call
-from samerun.operators.judging import Wrong, judge
-from samerun.operators.marks import FAILURE
-from samerun.operators.names import public_name
-from samerun.operators.shrinking import shrink
+from samerun._agent.operators import scripts
+from samerun._agent.operators.auditing import _on_the_cpu
+from samerun._agent.operators.calls import CPU, Call
+from samerun._agent.operators.judging import Wrong, judge
+from samerun._agent.operators.names import public_name
+from samerun._agent.operators.shrinking import shrink
+from samerun._core.operators import FAILURE
 
 
 def call_of(function, *args, **kwargs):

@@ -5,7 +5,6 @@ import os
 import lightning
 import torch
 import torch.distributed as dist
-import torch.distributed.fsdp
 from guard.jobs import BATCH, DATA, Net, outcome, plain_jobs, ring_jobs, seed_per_rank
 from invariant.ranks import on_ranks, save
 from torch import nn

@@ -8,14 +8,13 @@ import warnings
 from unittest import mock
 
 import torch
-import torch._dynamo  # The first optimizer would import it in every rank.
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samerun import guard, invariant
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 DATA = torch.randn(256, 6, generator=torch.Generator().manual_seed(0))
 BATCH = 8

@@ -16,7 +16,7 @@ from torch.distributed import HashStore, TCPStore
 from torch.optim import lr_scheduler as lr
 
 from samerun import guard
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.guard import board, fingerprints
 from samerun.guard.schedule import ScheduleCheck
 

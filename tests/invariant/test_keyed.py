@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from scipy import stats
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant import hashing, keyed
 
 IDS = torch.tensor([3, 2**63 - 1, 0, 2**32 + 3])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from samerun import invariant
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant import streams
 from samerun.invariant.sampler import Sampler, steps_per_epoch
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from samerun import invariant
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 IDS = torch.tensor([5, 90, 2, 41])
 

@@ -4,7 +4,6 @@ import random
 
 import numpy as np
 import torch
-import torch._dynamo  # The first optimizer would import it in every rank.
 import torch.distributed as dist
 import torch.nn.functional as F
 from invariant.ranks import on_ranks, save
@@ -14,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from samerun import invariant
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 
 class Sentences:

@@ -4,7 +4,8 @@ import time
 import psutil
 import pytest
 
-from samerun.launch import Launcher
+from samerun._core.jobs import Job
+from samerun._driver.launch import Launcher
 
 
 @pytest.fixture(scope="package")
@@ -49,7 +50,7 @@ def alive():
 @pytest.fixture
 def run(launcher, until, tmp_path_factory):
     def run(command, job=None, through=launcher, **options):
-        running = through.start(command, job or {}, logs=tmp_path_factory.mktemp("logs"), **options)
+        running = through.start(command, job or Job(), logs=tmp_path_factory.mktemp("logs"), **options)
         until(running.done)
         return running
 

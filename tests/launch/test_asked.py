@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-from samerun.launch import Command
-from samerun.launch.asked import asked_processes
+from samerun._driver.launch import Command
+from samerun._driver.launch.process_count import asked_processes
 
 
 @pytest.fixture

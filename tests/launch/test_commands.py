@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samerun.errors import SamerunError
-from samerun.launch import Command, expand, parse_command, script_command
+from samerun._core.errors import SamerunError
+from samerun._driver.launch import Command, expand, parse_command, script_command
 
 
 @pytest.fixture(autouse=True)

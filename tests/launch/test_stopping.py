@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from samerun.launch import Command, Launcher, script_command
+from samerun._core.jobs import Job
+from samerun._driver.launch import Command, Launcher, script_command
 
 # The orphan is in a session of its own and has lost its parent, like the worker of a launcher that has died.
 STUBBORN = """
@@ -29,7 +30,7 @@ def pids_in(output):
 
 
 def test_stop_kills_every_descendant(launcher, write, until, alive, tmp_path):
-    running = launcher.start(script_command([write("stubborn.py", STUBBORN)], 2), {}, logs=tmp_path)
+    running = launcher.start(script_command([write("stubborn.py", STUBBORN)], 2), Job(), logs=tmp_path)
     until(lambda: len(pids_in(running.output(0) + " " + running.output(1))) == 4)
     pids = pids_in(running.output(0) + " " + running.output(1))
     assert sorted(running.pids()) == sorted(pids)
@@ -48,7 +49,8 @@ def test_nothing_outlives_samerun(number, write, until, alive, tmp_path):
         "owner.py",
         f"""
         import pathlib, signal, sys, time
-        from samerun.launch import Launcher, script_command
+        from samerun._core.jobs import Job
+        from samerun._driver.launch import Launcher, script_command
         assert "torch" not in sys.modules
         signal.signal(signal.SIGINT, signal.default_int_handler)
         folder = pathlib.Path({str(tmp_path)!r})
@@ -74,7 +76,7 @@ def test_a_stopped_request_never_starts(write, tmp_path):
     script = write("touch.py", f"import time; time.sleep(60); open({str(tmp_path / 'ran')!r}, 'w')")
     before = set(psutil.Process().children(recursive=True))
     with Launcher() as launcher:
-        running = launcher.start(script_command([script], 2), {}, logs=tmp_path)
+        running = launcher.start(script_command([script], 2), Job(), logs=tmp_path)
         running.stop()
         assert running.exit_codes() == [-9, -9]
     assert set(psutil.Process().children(recursive=True)) <= before
@@ -95,7 +97,7 @@ def test_cpu_time_counts_descendants_that_have_ended(launcher, write, until, tmp
         time.sleep(600)
         """,
     )
-    running = launcher.start(script_command([script], 1), {}, logs=tmp_path)
+    running = launcher.start(script_command([script], 1), Job(), logs=tmp_path)
     until(lambda: running.output(0) == "idle")
     used = running.cpu_seconds()
     running.stop()
@@ -117,7 +119,7 @@ def test_runs_from_many_threads_get_their_own_ports(launcher, until, tmp_path):
     # More than a socket's buffer holds.
     env = {f"BIG_{index}": "x" * 100_000 for index in range(4)}
     with ThreadPoolExecutor(8) as threads:
-        runs = list(threads.map(lambda i: launcher.start(command, {}, logs=tmp_path / str(i), env=env), range(8)))
+        runs = list(threads.map(lambda i: launcher.start(command, Job(), logs=tmp_path / str(i), env=env), range(8)))
     until(lambda: all(running.output(0) and running.output(1) for running in runs))
     seen = [running.output(1).split() for running in runs]
     for running in runs:
@@ -127,7 +129,8 @@ def test_runs_from_many_threads_get_their_own_ports(launcher, until, tmp_path):
 
 
 def attached(command):
-    code = f"import sys; from samerun.launch import *; sys.exit(run_attached({command!r}, {{}}))"
+    imports = "import sys; from samerun._core.jobs import Job; from samerun._driver.launch import *"
+    code = f"{imports}; sys.exit(run_attached({command!r}, Job()))"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-c", code], text=True, start_new_session=True, **pipes)
 

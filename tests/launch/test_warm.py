@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from samerun.launch import Command, Launcher, script_command
-from samerun.launch.command import PythonTarget
-from samerun.launch.leading_imports import preloads
+from samerun._core.jobs import Job
+from samerun._core.launch.leading_imports import preloads
+from samerun._core.launch.python_target import PythonTarget
+from samerun._driver.launch import Command, Launcher, script_command
 
-IS_WARM = "'samerun.launch.child' in __import__('sys').modules"
+IS_WARM = "'samerun._agent.warm_start.child' in __import__('sys').modules"
 
 
 @pytest.fixture(scope="module")
@@ -144,11 +145,11 @@ def test_parents_are_shared_by_rank_and_framework(run, write, bare_python):
 
 
 def test_parents_are_bounded_and_a_retired_one_still_serves(run, write, bare_python, monkeypatch, until, alive):
-    monkeypatch.setattr("samerun.launch.pool._MOST_PARENTS", 3)
+    monkeypatch.setattr("samerun._driver.launch.pool._MOST_PARENTS", 3)
     script = write("train.py", "import torch; print(torch.IMPORTED_IN)")
     with Launcher() as launcher:
         commands = [Command((bare_python, script), {"TORCH_ANY": str(index)}) for index in range(5)]
-        runs = [launcher.start(c, {}, logs=Path(script).parent / str(i)) for i, c in enumerate(commands)]
+        runs = [launcher.start(c, Job(), logs=Path(script).parent / str(i)) for i, c in enumerate(commands)]
         until(lambda: all(running.done() for running in runs))
         parents = [int(running.output(0)) for running in runs]
         until(lambda: list(map(alive, parents)) == [False, False, True, True, True])

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from samerun.inject.imports import when_imported
+from samerun._agent.hooks.imports import when_imported
 
 
 def install(options):
@@ -13,10 +13,10 @@ def install(options):
 
 
 def listen(folder):
-    from samerun.inject.intercept import Layer, intercept
-    from samerun.loop import batches, steps
-    from samerun.loop.signals import position
-    from samerun.skim.session import asleep, is_near
+    from samerun._agent.hooks.intercept import Layer, intercept
+    from samerun._agent.loop import batches, steps
+    from samerun._agent.loop.signals import position
+    from samerun._agent.skim.session import asleep, is_near
 
     real, heard, dealt_early = {}, {}, set()
 

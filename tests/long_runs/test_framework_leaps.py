@@ -3,8 +3,8 @@
 import pytest
 from verdicts import assert_clean, assert_names
 
-from samerun.record import schema
-from samerun.record.reader import read_run
+from samerun._core.record import schema
+from samerun._driver.records.reader import read_run
 
 TRAINER = """
 import itertools, os, torch, transformers

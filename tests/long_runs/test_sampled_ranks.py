@@ -1,9 +1,9 @@
 import pytest
 from verdicts import alarms, assert_clean
 
-from samerun.errors import SamerunError
-from samerun.launch import Command
-from samerun.launch.sampling import sampled
+from samerun._core.errors import SamerunError
+from samerun._driver.launch import Command
+from samerun._driver.launch.sampled_ranks import sampled
 
 SCRIPT = """
 import pathlib, random, time, torch, torch.distributed as dist

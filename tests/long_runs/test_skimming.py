@@ -1,7 +1,7 @@
 import pytest
 from verdicts import alarms, assert_clean, assert_names, assert_same, marked_line
 
-from samerun.record.reader import read_run
+from samerun._driver.records.reader import read_run
 
 SCRIPT = """
 import itertools, sys, torch, torch.distributed as dist

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from samerun.launch import script_command
-from samerun.record.reader import read_run
+from samerun._core.jobs import Job, Recording, Skim
+from samerun._driver.launch import script_command
+from samerun._driver.records.reader import read_run
 
 # The weights are put back after each update, so that a step's gradients depend on its batches alone.
 START = """
@@ -162,10 +163,7 @@ def hear(warm_launcher, tmp_path_factory):
         shutil.copy(Path(__file__).with_name("noting_job.py"), folder)
         listen = f"import noting_job; noting_job.install({{'folder': {str(folder)!r}}})"
         (folder / "train.py").write_text(f"{listen}{START}{source}")
-        job = {
-            "samerun.probe": {"folder": str(folder / "record")},
-            "samerun.skim": {"folder": str(folder), "skim_seconds": 60, "real_steps": real_steps},
-        }
+        job = Job(recording=Recording(str(folder / "record")), skim=Skim(str(folder), 60, real_steps=real_steps))
         command = script_command([str(folder / "train.py")], 2)
         running = warm_launcher.start(command, job, logs=folder / "logs", cwd=folder)
         deadline = time.monotonic() + 120

@@ -11,7 +11,7 @@ PREAMBLE = """
 import atexit, copy, gc, json, linecache, os, sys, weakref
 import torch
 from torch import nn
-from samerun.loop import models, state, steps
+from samerun._agent.loop import models, state, steps
 
 def report():
     looks = []

@@ -12,12 +12,12 @@ from pathlib import Path
 from mutation.mutating import Mutation, mutations
 from mutation.truth import COUNTING, PROCESSES, Truth
 
-from samerun import checking
-from samerun.errors import SamerunError
-from samerun.findings import Result
-from samerun.launch import Launcher, script_command
-from samerun.report.terminal import to_text
-from samerun.settings import Settings
+from samerun._core.errors import SamerunError
+from samerun._core.findings import Result
+from samerun._driver import checking
+from samerun._driver.launch import Launcher, script_command
+from samerun._driver.report.terminal import to_text
+from samerun._driver.settings import Settings
 
 SCRIPTS = {file.stem: file.read_text() for file in sorted(Path(__file__).with_name("scripts").glob("*.py"))}
 

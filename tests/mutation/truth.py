@@ -17,9 +17,11 @@ A script must keep to these conventions:
   serves one purpose.
 """
 
+import ast
 import csv
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import math
 import os
@@ -34,7 +36,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samerun.launch import Launcher, Running, script_command
+from samerun._core.jobs import Job
+from samerun._driver.launch import Launcher, Running, script_command
 
 PROCESSES = 2
 COUNTING = ("other weights", "other reported values")
@@ -116,11 +119,8 @@ def run(launcher: Launcher, source: str, *, pinned: bool) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="samerun-truth-") as name:
         folder = Path(name)
         script = folder / "train.py"
-        script.write_text(source)
-        job = {
-            "samerun.inject.teardown": {},
-            "mutation.witness": {"folder": name, "script": str(script), "pinned": pinned},
-        }
+        script.write_text(_witnessed(source, name, pinned))
+        job = Job(keeps_process_groups=True)
         path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         command = script_command([str(script)], PROCESSES)
         running = launcher.start(command, job, logs=folder, cwd=folder, env={"PYTHONPATH": path})
@@ -134,6 +134,18 @@ def run(launcher: Launcher, source: str, *, pinned: bool) -> Outcome:
             weights = dict(arrays)
         draws = [json.loads((folder / f"draws-{rank}.json").read_text()) for rank in range(PROCESSES) if pinned]
         return Outcome(weights, reported_values(folder), draws)
+
+
+def _witnessed(source: str, folder: str, pinned: bool) -> str:
+    """After the imports, so that a warm parent can still make them, and on their line, so that no line moves."""
+    imports = itertools.takewhile(
+        lambda node: isinstance(node, ast.Import | ast.ImportFrom), ast.parse(source).body[1:]
+    )
+    lines, last = source.split("\n"), max(node.end_lineno for node in imports) - 1
+    lines[last] += (
+        f"; __import__('importlib').import_module('mutation.witness').install({folder!r}, __file__, {pinned})"
+    )
+    return "\n".join(lines)
 
 
 def _finishes(running: Running) -> bool:

@@ -58,12 +58,12 @@ class PinnedDraws(TorchDispatchMode):
         return lines
 
 
-def install(options):
-    folder = Path(options["folder"])
+def install(folder, script, pinned):
+    folder = Path(folder)
     _keep_saved_weights(folder / "weights.npz")
-    if options["pinned"]:
+    if pinned:
         _load_without_workers()
-        draws = PinnedDraws(options["script"]).__enter__()
+        draws = PinnedDraws(script).__enter__()
         steps = []
         register_optimizer_step_post_hook(lambda *_: steps.append(None))
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from verdicts import alarms
 
-from samerun.launch import Launcher, parse_command
-from samerun.report.terminal import to_text
+from samerun._core.jobs import Job, Sandbox
+from samerun._driver.launch import Launcher, parse_command
+from samerun._driver.report.terminal import to_text
 
 START = """\
 import torch
@@ -107,10 +108,8 @@ def test_a_cold_interpreter_runs_the_copy_as_it_would_the_script(tmp_path, monke
     copy.write_text(text)
     plain = subprocess.run([sys.executable, "main.py", "-x"], capture_output=True, text=True)
     script.write_text("print('the original')")
-    job = {
-        "samerun.sandbox": {"overlay": str(tmp_path / "overlay"), "templates": {str(script): str(copy)}},
-        "samerun.patches.serving": {"files": [str(script)]},
-    }
+    sandbox = Sandbox(str(tmp_path / "overlay"), templates={str(script): str(copy)})
+    job = Job(sandbox=sandbox, patched_sources=(str(script),))
     with Launcher(warm=False) as launcher:
         running = launcher.start(parse_command(f"{sys.executable} main.py -x"), job, logs=tmp_path / "logs")
         while not running.done():

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from samerun.findings import Finding, Location
-from samerun.patches.diff import unified
-from samerun.patches.editors import proposals
-from samerun.patches.source import NoEdit
-from samerun.patches.syntax import Project
+from samerun._core.findings import Finding, Location
+from samerun._driver.fix.patches.diff import unified
+from samerun._driver.fix.patches.editors import proposals
+from samerun._driver.fix.patches.source import NoEdit
+from samerun._driver.fix.patches.syntax import Project
 
 
 def offered(folder, code, content, line, name="train.py"):

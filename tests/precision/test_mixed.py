@@ -10,10 +10,11 @@ from standin.isolation import isolated
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from samerun import precision
-from samerun.inject.intercept import Layer, intercept
+from samerun._agent.emulation import precision
+from samerun._agent.hooks.intercept import Layer, intercept
+from samerun._core.jobs import Job
 
-JOB = {"samerun.precision": {"arithmetic": "bf16"}}
+JOB = Job(arithmetic="bf16")
 
 
 class Running(nn.Module):
@@ -54,7 +55,7 @@ def test_matches_a_model_cast_by_hand_to_real_bfloat16():
         return output, *torch.autograd.grad(output, list(model[1:].parameters()), upstream)
 
     exact, real = results(model), results(by_hand)
-    precision.install({"arithmetic": "bf16"})
+    precision.install("bf16")
     for ours, theirs, unrounded in zip(results(model), real, exact, strict=True):
         # The order of a float32 sum may tip a few values to the neighbouring bfloat16.
         assert ours.dtype == torch.float32 and (ours - theirs).norm() < (unrounded - theirs).norm() / 4

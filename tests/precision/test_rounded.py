@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from standin.isolation import isolated
 from torch import nn
 
-from samerun import precision
-from samerun.errors import SamerunError
-from samerun.precision import rounding
+from samerun._agent.emulation import precision
+from samerun._agent.emulation.precision import products, rounding
 
 SHORTEN = {"tf32": rounding.to_tf32, "tpu": rounding.to_bfloat16}
 each_arithmetic = pytest.mark.parametrize("arithmetic", SHORTEN)
@@ -37,7 +36,7 @@ def test_linear_and_convolution_are_bit_exact(arithmetic):
         cases.append(
             (function, [x, weight, bias], upstream, expected, gradients(function, [x, weight, bias], upstream))
         )
-    precision.install({"arithmetic": arithmetic})
+    precision.install(arithmetic)
     for function, tensors, upstream, expected, exact in cases:
         *emulated, bias_gradient = gradients(function, tensors, upstream)
         assert all(map(torch.equal, emulated, expected)) and not any(map(torch.equal, emulated, exact))
@@ -71,7 +70,7 @@ def test_fused_layers_feel_it_at_the_expected_size(arithmetic):
     encoder = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, activation="gelu", batch_first=True)
     layers, x = [Attend(), nn.LSTM(16, 16), nn.GRU(16, 16), nn.RNN(16, 16), encoder], torch.randn(4, 6, 16)
     exact = [layer_results(layer, x) for layer in layers]
-    precision.install({"arithmetic": arithmetic})
+    precision.install(arithmetic)
     step = {"tf32": 2**-11, "tpu": 2**-8}[arithmetic]
     for layer, expected in zip(layers, exact, strict=True):
         for ours, theirs in zip(layer_results(layer, x), expected, strict=True):
@@ -91,17 +90,11 @@ def test_data_and_optimizer_stay_exact_but_closures_do_not(arithmetic):
     torch.manual_seed(0)
     layer, x, outputs = nn.Linear(16, 16), torch.randn(16, 16), []
     data, output, product = x @ x, layer(x), layer.weight @ layer.weight.T
-    precision.install({"arithmetic": arithmetic})
-    assert torch.equal(x @ x, data) and precision.emulated_products() == 0
+    precision.install(arithmetic)
+    assert torch.equal(x @ x, data) and products.emulated == 0
     optimizer = Whitening(layer.parameters(), {})
     optimizer.param_groups[0]["params"].pop()
     optimizer.step(closure=lambda: outputs.append(layer(x)))
     assert torch.equal(optimizer.product, product)
     assert torch.equal(outputs[0], layer(x)) and not torch.equal(outputs[0], output)
-    assert not torch.equal(layer.requires_grad_(False)(x), output) and precision.emulated_products() == 3
-
-
-@pytest.mark.parametrize("options", [{}, {"arithmetic": "fp8"}])
-def test_unknown_arithmetic_is_named(options):
-    with pytest.raises(SamerunError, match="choose one of bf16, tf32, tpu"):
-        precision.install(options)
+    assert not torch.equal(layer.requires_grad_(False)(x), output) and products.emulated == 3

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from samerun.precision import rounding
+from samerun._agent.emulation.precision import rounding
 
 
 def nearest(value, mantissa_bits):

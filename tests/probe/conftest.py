@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from samerun.launch import script_command
+from samerun._core.jobs import Job, Recording
+from samerun._driver.launch import script_command
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def run_script(warm_launcher, tmp_path):
     numbers = itertools.count()
 
     def run(*args, n=1, record=None):
-        job = {"samerun.probe": {"folder": str(record)}} if record else {}
+        job = Job(recording=Recording(str(record))) if record else Job()
         command = script_command(list(map(str, args)), n)
         running = warm_launcher.start(command, job, logs=tmp_path / f"logs-{next(numbers)}", cwd=tmp_path)
         while not running.done():

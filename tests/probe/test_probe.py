@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 from programs import PARTS, lines, program
 
-from samerun import checking
-from samerun.evidence.replicas import first_unequal_weights
-from samerun.record import schema
-from samerun.record.layout import FRAME
-from samerun.record.reader import read_run
-from samerun.record.run import Runs
-from samerun.settings import Settings
+from samerun._core.record import schema
+from samerun._core.record.layout import FRAME
+from samerun._driver import checking
+from samerun._driver.evidence.replicas import first_unequal_weights
+from samerun._driver.records.reader import read_run
+from samerun._driver.records.run import Runs
+from samerun._driver.settings import Settings
 
 FRAMEWORKS = Path(__file__).with_name("frameworks.py")
 

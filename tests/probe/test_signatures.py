@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from samerun.launch import script_command
-from samerun.record import schema
-from samerun.record.reader import read_run
+from samerun._core.jobs import Job, Recording, Skim
+from samerun._core.record import schema
+from samerun._driver.launch import script_command
+from samerun._driver.records.reader import read_run
 
 SCRIPT = """
 import torch, torch.distributed as dist
@@ -95,9 +96,9 @@ HOW = pytest.mark.parametrize("skimmed", [False, True], ids=["real", "skimmed"])
 def changes_in(warm_launcher, tmp_path):
     def run(source, skimmed, checking=True):
         (tmp_path / "train.py").write_text(source)
-        job = {"samerun.probe": {"folder": str(tmp_path / "record"), "checking": checking}}
+        job = Job(recording=Recording(str(tmp_path / "record"), checking=checking))
         if skimmed:
-            job["samerun.skim"] = {"folder": str(tmp_path), "samples": 20, "skim_seconds": 60}
+            job |= Job(skim=Skim(str(tmp_path), 60, samples=20))
         command = script_command([str(tmp_path / "train.py")], 1)
         running = warm_launcher.start(command, job, logs=tmp_path / "logs", cwd=tmp_path)
         began = time.time()

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from samerun import checking
-from samerun.errors import SamerunError
-from samerun.record import schema
-from samerun.record.reader import read_run
-from samerun.record.writer import Writer
-from samerun.settings import Settings
+from samerun._agent.recorder.writer import Writer
+from samerun._core.errors import SamerunError
+from samerun._core.record import schema
+from samerun._driver import checking
+from samerun._driver.records.reader import read_run
+from samerun._driver.settings import Settings
 
 
 def write(folder, name, at, steps, rank=0, world=1, *, loaded=None, end=None, **process):

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samerun import checking
-from samerun.errors import SamerunError
-from samerun.record import layout, lines, reader, schema
-from samerun.record.columns import pack, unpack
-from samerun.record.writer import Writer
-from samerun.settings import Settings
+from samerun._agent.recorder.writer import Writer
+from samerun._core.errors import SamerunError
+from samerun._core.record import layout, schema
+from samerun._core.record.layout import pack, unpack
+from samerun._driver import checking
+from samerun._driver.records import lines, reader
+from samerun._driver.settings import Settings
 
 STEPS = 6
 
@@ -135,7 +136,7 @@ def test_a_small_file_that_unpacks_past_a_limit_is_refused(tmp_path, text, times
 
 
 def test_the_writer_stops_where_the_reader_would_refuse(tmp_path, monkeypatch):
-    for module in ("samerun.record.writer", lines.__name__):
+    for module in ("samerun._agent.recorder.writer", lines.__name__):
         monkeypatch.setattr(f"{module}.MOST_EVENTS", 10)
     with pytest.raises(OSError, match="largest size"):
         write(tmp_path)

@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from samerun.launch import script_command
-from samerun.remedies import notes
+from samerun._core.jobs import Job, Remedies
+from samerun._core.remedies import read_notes
+from samerun._driver.launch import script_command
 
 
 @pytest.fixture
@@ -20,8 +21,8 @@ def train(warm_launcher, tmp_path, monkeypatch):
         (tmp_path / "train.py").write_text(textwrap.dedent(source))
         logs = tmp_path / f"logs-{next(numbers)}"
         (logs / "notes").mkdir(parents=True)
-        remedies = {"samerun.remedies": {**options, "notes": str(logs / "notes")}} if cured else {}
-        running = warm_launcher.start(script_command(["train.py", *args], n), {**remedies, **(job or {})}, logs=logs)
+        remedies = Job(remedies=Remedies(**options, notes=str(logs / "notes")) if cured else None)
+        running = warm_launcher.start(script_command(["train.py", *args], n), remedies | (job or Job()), logs=logs)
         deadline = time.monotonic() + 600
         while not running.done() and not any(running.exit_codes()) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -30,6 +31,6 @@ def train(warm_launcher, tmp_path, monkeypatch):
         running.stop()
         assert codes == [0] * n, "\n".join(outputs)
         results = [next(line for line in text.splitlines() if line.startswith("RESULT ")) for text in outputs]
-        return [json.loads(line.removeprefix("RESULT ")) for line in results], "\n".join(notes.read(logs / "notes"))
+        return [json.loads(line.removeprefix("RESULT ")) for line in results], "\n".join(read_notes(logs / "notes"))
 
     return run

@@ -2,7 +2,7 @@ import contextlib
 
 from verdicts import assert_names, assert_same
 
-from samerun import demo
+from samerun._driver import demo
 
 
 def test_the_demo_finds_cures_and_proves(warm_launcher, tmp_path, monkeypatch):

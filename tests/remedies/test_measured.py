@@ -6,9 +6,10 @@ import math
 import pytest
 from verdicts import alarms, assert_clean, assert_same
 
-from samerun.checking.measuring import _thinned, options_like, remedy_options
-from samerun.record.reader import read_run
-from samerun.record.run import Runs
+from samerun._core.jobs import Job, Recording
+from samerun._driver.fix.remedy_plans import _thinned, options_like, remedy_options
+from samerun._driver.records.reader import read_run
+from samerun._driver.records.run import Runs
 
 SCRIPT = """
     import json, sys
@@ -108,7 +109,7 @@ def test_an_order_is_only_reshuffled_against_a_reference_that_does(check_script,
     assert "That may be meant" in said
 
     (tmp_path / "record").mkdir()
-    train(SCRIPT, "order", n=1, cured=False, job={"samerun.probe": {"folder": str(tmp_path / "record")}})
+    train(SCRIPT, "order", n=1, cured=False, job=Job(recording=Recording(str(tmp_path / "record"))))
     assert "set_epoch` is called" in train(SCRIPT, "order", **options_like(read_run(tmp_path / "record")))[1]
 
 
@@ -125,7 +126,7 @@ def test_without_a_reference_only_known_replicas_are_changed(train):
 def test_like_a_record(train, tmp_path):
     faults = ("init", "unsynced", "sum", "warmup")
     (tmp_path / "record").mkdir()
-    (alone,), _ = train(SCRIPT, *faults, n=1, cured=False, job={"samerun.probe": {"folder": str(tmp_path / "record")}})
+    (alone,), _ = train(SCRIPT, *faults, n=1, cured=False, job=Job(recording=Recording(str(tmp_path / "record"))))
     options = options_like(read_run(tmp_path / "record"))
     for rank in train(SCRIPT, *faults, **options)[0]:
         assert rank["rates"] == pytest.approx(alone["rates"])

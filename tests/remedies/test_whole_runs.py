@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from samerun import checking
-from samerun.errors import SamerunError
-from samerun.launch import script_command
+from samerun._core.errors import SamerunError
+from samerun._driver import checking
+from samerun._driver.launch import script_command
 
 NOISY = """
     import json, random, sys
@@ -111,7 +111,7 @@ def test_like_names_what_is_wrong_with_its_folder(tmp_path):
 
 RESTARTED = """
     import json, time, torch.distributed as dist
-    from samerun.remedies import replicas
+    from samerun._agent.remedies import replicas
 
     dist.init_process_group("gloo")
     rank, answers = dist.get_rank(), []

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from samerun.findings import PARTS, Check, Coverage, Finding, FirstStep, Location, Related, Result, Side
+from samerun._core.findings import PARTS, Check, Coverage, Finding, FirstStep, Location, Related, Result, Side
 
 SCRIPT = """\
 import torch

@@ -13,14 +13,14 @@ from markdown_it import MarkdownIt
 from report.results import different, same, saying, table, unproven
 from rich.cells import cell_len
 
-from samerun.findings import PARTS, Coverage, Finding, FirstStep, Location
-from samerun.report import wording
-from samerun.report.explanations import explained, listed
-from samerun.report.github import to_github
-from samerun.report.json import to_json
-from samerun.report.markdown import to_markdown
-from samerun.report.source import places
-from samerun.report.terminal import to_terminal, to_text
+from samerun._core.findings import PARTS, Coverage, Finding, FirstStep, Location
+from samerun._driver.report import wording
+from samerun._driver.report.explanations import explained, listed
+from samerun._driver.report.github import to_github
+from samerun._driver.report.json import to_json
+from samerun._driver.report.markdown import to_markdown
+from samerun._driver.report.source import places
+from samerun._driver.report.terminal import to_terminal, to_text
 
 PIECES = [
     *"`*_[]()<>&|~#$\\\n\r\t%,: -a1損\x07\x9b\u202e\udcff",

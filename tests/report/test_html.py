@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from report.results import different, pictures, same, saying
 
-from samerun.report.html.result import to_html
+from samerun._driver.report.html.result import to_html
 
 MARKUP = '</style></svg><script>document.title = 1</script><img src="x.png"> $\\bad$ {{ 7 * 7 }} " \x1b 損'
 # What spills out of the page, or out of its picture, and the smallest text in a picture as it is shown.

@@ -2,10 +2,10 @@ import pytest
 from programs import PARTS, program
 from verdicts import alarms, assert_clean, assert_names
 
-from samerun.evidence.rates import first_rate_gap
-from samerun.evidence.schedules import pairs
-from samerun.record.reader import read_run
-from samerun.record.run import Runs
+from samerun._driver.evidence.rates import first_rate_gap
+from samerun._driver.evidence.schedules import pairs
+from samerun._driver.records.reader import read_run
+from samerun._driver.records.run import Runs
 
 PER_PROCESS = PARTS["loader"].replace("batch,", "6,")
 RAMP = "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / ({})))"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from samerun import sandbox
-from samerun.inject.job import environment
-from samerun.sandbox.layout import Layout
+from samerun._core.jobs import Job, Sandbox, encode, environment
+from samerun._core.overlay import Layout
+from samerun._driver.launch import overlays
 
 
 @functools.cache
@@ -76,7 +76,7 @@ class Project:
 
     def job(self, overlay="overlay", **options):
         self.overlays.add(self.root / overlay)
-        return {"samerun.sandbox": {"overlay": str(self.root / overlay), **options}}
+        return Job(sandbox=Sandbox(str(self.root / overlay), **options))
 
     def start(self, argv, env):
         """On this project's machine, as its user."""
@@ -107,7 +107,7 @@ class Project:
 
     def launch(self, command, processes=None, env=()):
         """Through samerun's launcher. Returns each process's exit code and output."""
-        job = json.dumps(self.job(passthrough=[str(self.root / "logs")]))
+        job = encode(self.job(passthrough=[str(self.root / "logs")]))
         driver = Path(__file__).parent / "scripts/driver.py"
         argv = [
             sys.executable,
@@ -155,4 +155,4 @@ def project(machine):
         project = Project(Path(root).resolve(), machine)
         yield project
         for overlay in project.overlays:
-            sandbox.discard(overlay)
+            overlays.discard(overlay)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from samerun import sandbox
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
+from samerun._driver.launch import overlays
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount and to give files away")
 PROGRAMS = (
@@ -203,7 +203,7 @@ def test_a_copy_of_the_overlay_gives_another_run_the_same_view(project):
         open("checkpoints/new.pt", "w").close(); open("train.log", "a").write("line 2")
         """
     )
-    sandbox.copy(project.root / "overlay", project.root / "second")
+    overlays.copy(project.root / "overlay", project.root / "second")
     look = "import glob; print(sorted(glob.glob('**', recursive=True)), open('train.log').read().split())"
     seen = project.run(look, overlay="second")
     assert seen == "['checkpoints', 'checkpoints/new.pt', 'train.log'] ['line', '1', 'line', '2']"
@@ -262,9 +262,8 @@ def test_the_user_can_remove_all_that_a_run_left(project):
     script = project.script("import os; os.makedirs('closed/inner'); open('closed/a', 'w'); os.chmod('closed', 0o500)")
     assert project.launch([sys.executable, script]) == [(0, "")]
     assert list((project.root / "overlay/files").rglob("a"))
-    remove = (
-        f"import pathlib; from samerun import sandbox; sandbox.discard(pathlib.Path({str(project.root / 'overlay')!r}))"
-    )
+    imports = f"from pathlib import Path; from {overlays.__name__} import discard"
+    remove = f"{imports}; discard(Path({str(project.root / 'overlay')!r}))"
     assert project.start([sys.executable, "-c", remove], dict).returncode == 0
     assert not (project.root / "overlay").exists()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from samerun import sandbox
+from samerun._driver.launch import overlays
 
 OPERATIONS = Path(__file__).parent / "scripts/random_operations.py"
 SEEDS = "24"
@@ -122,7 +122,7 @@ def test_temporary_folders_are_real_and_end_with_the_run(project):
         env={"TMPDIR": str(project.folder), "SAMERUN_TRUST": "sh"},
     )
     assert Path(made, "made").exists()
-    sandbox.discard(project.root / overlay)
+    overlays.discard(project.root / overlay)
     assert not os.path.lexists(Path(made).parent)
     assert not (project.root / overlay).exists()
 

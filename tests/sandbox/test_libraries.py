@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from samerun import sandbox
+from samerun._driver.launch import overlays
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -86,7 +86,7 @@ def test_downloads_fill_the_real_caches_and_a_save_there_changes_nothing(project
     # The first run spoils one of its downloads, and the second one the real file that the first has left.
     for run, arguments in enumerate(["1", "0"]):
         project.run(source, named, arguments, env=env, overlay=f"run-{run}")
-        sandbox.discard(project.root / f"run-{run}")
+        overlays.discard(project.root / f"run-{run}")
         files = [path for path in home.rglob("*") if path.suffix == ".bin" or path.name == "config.json"]
         assert {str(path.relative_to(home)): path.read_text() for path in files} == expected
         assert not [path for path in named.glob("*/snapshots/*/*") if path.exists()]

@@ -1,7 +1,7 @@
 import json
 
-from samerun import sandbox
-from samerun.sandbox.layout import Layout
+from samerun._core.overlay import Layout
+from samerun._driver.launch import overlays
 
 
 def test_settling_follows_no_link_that_the_script_left(tmp_path):
@@ -12,6 +12,6 @@ def test_settling_follows_no_link_that_the_script_left(tmp_path):
     (layout.files / link).symlink_to(theirs)
     (layout.mounted_files / link / "stale").touch()
     layout.downloads.write_text(json.dumps([f"/{link}/weights", None]))
-    sandbox.settle(layout.folder)
+    overlays.settle(layout.folder)
     assert [path.name for path in theirs.iterdir()] == ["weights"]
     assert not (tmp_path / "out").exists()

@@ -16,6 +16,9 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from samerun._agent.start import install
+from samerun._core.jobs import VARIABLE, Job, encode, job_in
+
 _INSIDE = "SAMERUN_ISOLATED_TEST"
 _PATIENCE_SECONDS = 600
 
@@ -30,7 +33,15 @@ def isolated(job=None, *, ranks=1, imports=()):
         @functools.wraps(test)
         def run(**parameters):
             with tempfile.TemporaryDirectory() as folder:
-                request = [test.__code__.co_filename, test.__name__, parameters, job or {}, ranks, imports, folder]
+                request = [
+                    test.__code__.co_filename,
+                    test.__name__,
+                    parameters,
+                    encode(job or Job()),
+                    ranks,
+                    imports,
+                    folder,
+                ]
                 print(json.dumps(request), file=_server().stdin, flush=True)
                 status = _server().stdout.readline().strip()
                 assert status == "0", Path(folder, "log").read_text()
@@ -96,8 +107,7 @@ def _run(file, name, parameters, job, ranks, imports, folder):
     log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    for module, options in job.items():
-        importlib.import_module(module).install(options)
+    install(job_in({VARIABLE: job}))
     for module in imports:
         importlib.import_module(module)
     test = functools.partial(runpy.run_path(file)[name], **parameters)

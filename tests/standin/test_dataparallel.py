@@ -7,7 +7,9 @@ import torch
 from standin.isolation import isolated
 from torch import nn
 
-JOB = {"samerun.standin": {"gpus": 3}}
+from samerun._core.jobs import Job, StandIn
+
+JOB = Job(stand_in=StandIn(gpus=3))
 
 
 class Scorer(nn.Module):

@@ -9,7 +9,9 @@ import torch.distributed as dist
 from standin.isolation import from_every_rank, isolated, join_world, rank
 from torch import nn
 
-JOB = {"samerun.standin": {"gpus": 2, "marker": "marker.json"}}
+from samerun._core.jobs import Job, StandIn
+
+JOB = Job(stand_in=StandIn(gpus=2, marker="marker.json"))
 
 
 @isolated(JOB, ranks=2, imports=["lightning"])

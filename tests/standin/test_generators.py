@@ -9,9 +9,10 @@ from standin.isolation import isolated
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from samerun import standin
+from samerun._agent.emulation import gpu
+from samerun._core.jobs import Job, StandIn
 
-JOB = {"samerun.standin": {"gpus": 2}}
+JOB = Job(stand_in=StandIn(gpus=2))
 
 
 def scripted_dropout(x):
@@ -120,16 +121,16 @@ def test_checkpointing_redraws_the_same_masks(reentrant):
 @isolated(JOB)
 def test_generator_for_names_the_generator_that_advances():
     def advances(function, *args, **kwargs):
-        generator = standin.generator_for(args, kwargs) or kwargs.get("generator") or torch.default_generator
+        generator = gpu.generator_for(args, kwargs) or kwargs.get("generator") or torch.default_generator
         before = generator.get_state()
         function(*args, **kwargs)
         return not torch.equal(before, generator.get_state())
 
-    assert standin.generator_for((torch.ones(2),), {}) is None
+    assert gpu.generator_for((torch.ones(2),), {}) is None
     assert advances(torch.rand, 2, device="cuda:1")
     assert advances(torch.rand, 2) and advances(F.dropout, torch.ones(2))
     assert advances(F.dropout, torch.ones(2).cuda()) and advances(torch.rand_like, input=torch.ones(2).cuda(1))
     assert advances(torch.rand_like, torch.ones(2).cuda(), device="cpu")
     assert advances(torch.rand, 2, device="cuda", generator=torch.Generator("cuda"))
     torch.set_default_device("cuda")
-    assert advances(torch.rand, 2) and standin.generator_for((2,), {}) is torch.cuda.default_generators[0]
+    assert advances(torch.rand, 2) and gpu.generator_for((2,), {}) is torch.cuda.default_generators[0]

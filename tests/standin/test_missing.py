@@ -6,7 +6,7 @@ import traceback
 import pytest
 import torch
 
-from samerun.standin import explain_missing_device
+from samerun._agent.emulation.gpu import explain_missing_device
 
 
 def failure_of(request):

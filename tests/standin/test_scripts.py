@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 
-from samerun.inject import job
+from samerun._agent.emulation import gpu
+from samerun._core import jobs
+from samerun._core.jobs import Job, StandIn
 
 SPAWNING = """
 import json, sys
@@ -54,10 +56,10 @@ if __name__ == "__main__":
 def check_spawning(folder, gpus, method, variables, *args):
     script = folder / "train.py"
     script.write_text(SPAWNING.replace("METHOD", repr(method)))
-    options = {"gpus": gpus, "marker": str(folder / "marker.json"), "eager": True}
+    job = Job(stand_in=StandIn(gpus, str(folder / "marker.json"), eager=True))
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     base = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, **variables}
-    environment = job.environment({"samerun.standin": options}, base)
+    environment = jobs.environment(job, base)
     run = subprocess.run([sys.executable, script, *args], cwd=folder, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(gpus)]
@@ -76,7 +78,7 @@ def test_script_that_wants_more_gpus_than_there_are(tmp_path):
 
 
 def test_installing_does_not_import_torch():
-    jobs = {"samerun.standin": {"gpus": 2}, "samerun.precision": {"arithmetic": "tf32"}}
-    code = "import sys; print('samerun.standin' in sys.modules, 'torch' in sys.modules)"
-    output = subprocess.check_output([sys.executable, "-c", code], env=job.environment(jobs, os.environ), text=True)
+    job = Job(stand_in=StandIn(2), arithmetic="tf32")
+    code = f"import sys; print({gpu.__name__!r} in sys.modules, 'torch' in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", code], env=jobs.environment(job, os.environ), text=True)
     assert output.split() == ["True", "False"]

@@ -9,9 +9,10 @@ import torch
 from standin.isolation import isolated
 from torch import nn
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
+from samerun._core.jobs import Job, StandIn
 
-JOB = {"samerun.standin": {"gpus": 2}}
+JOB = Job(stand_in=StandIn(gpus=2))
 
 
 @isolated(JOB)
@@ -122,7 +123,7 @@ def test_compiled_model_runs_eagerly():
 
 @isolated()
 def test_missing_gpus_are_dealt_round_the_real_ones():
-    from samerun.standin import devices, switch
+    from samerun._agent.emulation.gpu import devices, switch
 
     switch.present = 2
     for there in ("cuda", "cuda:1", 0, -1, "cpu", torch.float16):

@@ -13,11 +13,12 @@ import torch
 from standin.isolation import isolated
 from torch import nn
 
-from samerun import standin
-from samerun.errors import SamerunError
+from samerun._agent.emulation import gpu
+from samerun._core.errors import SamerunError
+from samerun._core.jobs import Job, StandIn
 
-JOB = {"samerun.standin": {"gpus": 4, "marker": "marker.json", "hint": "hint.json"}}
-EAGER = {"samerun.standin": {"gpus": 4, "marker": "marker.json", "eager": True}}
+JOB = Job(stand_in=StandIn(gpus=4, marker="marker.json", hint="hint.json"))
+EAGER = Job(stand_in=StandIn(gpus=4, marker="marker.json", eager=True))
 MARKER = Path("marker.json")
 
 
@@ -120,7 +121,7 @@ def train_with_fallback():
 @isolated()
 def test_dormant_run_is_bit_identical():
     plain = train_with_fallback()
-    standin.install(JOB["samerun.standin"])
+    gpu.install(JOB.stand_in)
     assert all(map(torch.equal, plain, train_with_fallback()))
     assert not torch.overrides._get_current_function_mode_stack()
     assert not list(Path().glob("*.json"))
@@ -204,13 +205,7 @@ def test_a_seed_for_the_gpu_alone_leaves_a_hint():
     assert not torch.cuda.is_available() and not MARKER.exists()
 
 
-@isolated({"samerun.standin": {"marker": "log/marker.json"}})
+@isolated(Job(stand_in=StandIn(marker="log/marker.json")))
 def test_marker_that_cannot_be_written_is_an_error():
     with pytest.raises(SamerunError, match="cannot record that it is on"):
         torch.ones(1).cuda()
-
-
-@pytest.mark.parametrize("options", [{"gpus": 0}, {"gpus": "2"}, {"gpus": True}, {"gpu": 2}])
-def test_bad_options_are_named(options):
-    with pytest.raises(SamerunError, match="GPU"):
-        standin.install(options)

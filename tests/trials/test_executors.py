@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from samerun.errors import SamerunError
-from samerun.launch import Command
-from samerun.trials.executors import make_executor
-from samerun.trials.executors.local import Share, share_out
-from samerun.trials.setups import Setup
+from samerun._core.errors import SamerunError
+from samerun._driver.launch import Command
+from samerun._driver.trials.executors import make_executor
+from samerun._driver.trials.executors.local import Share, share_out
+from samerun._driver.trials.setups import Setup
 
 SIDES = ("sh score.sh {seed} 0", "sh score.sh {seed} -0.01", "--max-runs", 2)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from samerun.errors import SamerunError
-from samerun.trials.curves import align
-from samerun.trials.metrics import Metric, MetricMissing, Point
-from samerun.trials.metrics import printed as printed_module
-from samerun.trials.metrics.events import read_events
-from samerun.trials.outcome import Outcome
+from samerun._core.errors import SamerunError
+from samerun._driver.trials.curves import align
+from samerun._driver.trials.metrics import Metric, MetricMissing, Point
+from samerun._driver.trials.metrics import printed as printed_module
+from samerun._driver.trials.metrics.events import read_events
+from samerun._driver.trials.outcome import Outcome
 
 # Written by torch.utils.tensorboard.SummaryWriter, with a text and a histogram among its scalars.
 EVENTS = (Path(__file__).parent / "data" / "events.out.tfevents.0").read_bytes()

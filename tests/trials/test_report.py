@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
-from samerun.report.study import to_json, to_markdown, to_terminal
-from samerun.report.study_page import to_html
-from samerun.trials.curves import align
-from samerun.trials.judge import judge
-from samerun.trials.metrics import Point
-from samerun.trials.outcome import Outcome
-from samerun.trials.study import Study
+from samerun._driver.report.study import to_json, to_markdown, to_terminal
+from samerun._driver.report.study_page import to_html
+from samerun._driver.trials.curves import align
+from samerun._driver.trials.judge import judge
+from samerun._driver.trials.metrics import Point
+from samerun._driver.trials.outcome import Outcome
+from samerun._driver.trials.study import Study
 
 HOSTILE = "<img src=x onerror=alert(1)> [red]$x^$ | \x1b[2J"
 

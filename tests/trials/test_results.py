@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from samerun.errors import SamerunError
-from samerun.trials.results import read_results
+from samerun._core.errors import SamerunError
+from samerun._driver.trials.results import read_results
 
 CLEAN = "setup,seed,accuracy\nreference,1,0.81\nreference,2,0.85\ncandidate,1,0.79\ncandidate,2,0.8\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -126,7 +126,7 @@ def test_a_split_is_chosen_by_the_metric_s_name(read):
 
 
 def test_a_table_past_its_limits_is_refused(read, tmp_path, monkeypatch):
-    monkeypatch.setattr("samerun.trials.results._MOST_ROWS", 1000)
+    monkeypatch.setattr("samerun._driver.trials.results._MOST_ROWS", 1000)
     (huge := tmp_path / "huge.csv").write_text(CLEAN)
     os.truncate(huge, 1_100_000_000)
     with pytest.raises(SamerunError, match="has 1,100 MB, and the limit is 50 MB"):

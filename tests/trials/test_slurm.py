@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samerun.errors import SamerunError
-from samerun.launch import parse_command
-from samerun.trials.executors import make_executor
-from samerun.trials.metrics import Metric
-from samerun.trials.runner import Runner
-from samerun.trials.setups import Setup
+from samerun._core.errors import SamerunError
+from samerun._driver.launch import parse_command
+from samerun._driver.trials.executors import make_executor
+from samerun._driver.trials.metrics import Metric
+from samerun._driver.trials.runner import Runner
+from samerun._driver.trials.setups import Setup
 
 COMMANDS = {
     "sbatch": """cp "$1" "$CLUSTER/script"; echo RUNNING > "$CLUSTER/$$"

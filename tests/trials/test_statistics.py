@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-from samerun.errors import SamerunError
-from samerun.trials import statistics
-from samerun.trials.judge import judge
-from samerun.trials.metrics import Point
-from samerun.trials.outcome import Outcome
+from samerun._core.errors import SamerunError
+from samerun._driver.trials import statistics
+from samerun._driver.trials.judge import judge
+from samerun._driver.trials.metrics import Point
+from samerun._driver.trials.outcome import Outcome
 
 SCORES = np.array([0.81, 0.85, 0.79, 0.83, 0.88, 0.80, 0.84, 0.86])
 NOISE = np.array([1, -2, 0, 2, -1, 1, -1, 0]) / 1000

@@ -11,15 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from samerun.launch import parse_command
-from samerun.trials import privacy, watch
-from samerun.trials.executors import make_executor
-from samerun.trials.fingerprints import inherited, variable_digests
-from samerun.trials.metrics import Metric
-from samerun.trials.privacy import Hider
-from samerun.trials.reuse import was_cut_short
-from samerun.trials.runner import Runner, RunOptions
-from samerun.trials.setups import Setup
+from samerun._agent.trials import watch
+from samerun._driver.launch import parse_command
+from samerun._driver.trials import privacy
+from samerun._driver.trials.executors import make_executor
+from samerun._driver.trials.fingerprints import inherited, variable_digests
+from samerun._driver.trials.metrics import Metric
+from samerun._driver.trials.privacy import Hider
+from samerun._driver.trials.reuse import was_cut_short
+from samerun._driver.trials.runner import Runner, RunOptions
+from samerun._driver.trials.setups import Setup
 
 # A project in /tmp/project, with the store that the first release wrote there.
 FORMAT_1 = json.loads((Path(__file__).parent / "data" / "format-1-project.json").read_text())

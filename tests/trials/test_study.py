@@ -10,11 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from samerun.launch import parse_command
-from samerun.trials.executors import make_executor
-from samerun.trials.metrics import Metric
-from samerun.trials.runner import Runner
-from samerun.trials.setups import Setup, trial_seeds
+from samerun._driver.launch import parse_command
+from samerun._driver.trials.executors import make_executor
+from samerun._driver.trials.metrics import Metric
+from samerun._driver.trials.runner import Runner
+from samerun._driver.trials.setups import Setup, trial_seeds
 
 REFERENCE, WORSE, ALIKE = (f"sh score.sh {{seed}} {shift}" for shift in ("0", "-0.01", "0.0"))
 SEEDS = trial_seeds(20)

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from samerun.launch import parse_command
-from samerun.trials.executors import make_executor
-from samerun.trials.metrics import Metric
-from samerun.trials.runner import Runner
-from samerun.trials.setups import Setup
+from samerun._driver.launch import parse_command
+from samerun._driver.trials.executors import make_executor
+from samerun._driver.trials.metrics import Metric
+from samerun._driver.trials.runner import Runner
+from samerun._driver.trials.setups import Setup
 
 DRAWS = """
 import json, os, random, sys

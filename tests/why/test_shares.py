@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from samerun._core.findings import Finding, Location, Result, Side
+from samerun._driver.launch import parse_command
+from samerun._driver.report import why, why_page, why_wording
+from samerun._driver.trials.executors import make_executor
+from samerun._driver.trials.metrics import Metric
+from samerun._driver.trials.runner import Runner
+from samerun._driver.trials.setups import Setup
+from samerun._driver.trials.statistics import estimate
+from samerun._driver.why.causes import Cause, Diagnosis
+from samerun._driver.why.explaining import Plan, explain
+from samerun._driver.why.shares import part_of
 from samerun.cli import main
-from samerun.findings import Finding, Location, Result, Side
-from samerun.launch import parse_command
-from samerun.report import why, why_page, why_wording
-from samerun.trials.executors import make_executor
-from samerun.trials.metrics import Metric
-from samerun.trials.runner import Runner
-from samerun.trials.setups import Setup
-from samerun.trials.statistics import estimate
-from samerun.why.causes import Cause, Diagnosis
-from samerun.why.explaining import Plan, explain
-from samerun.why.shares import part_of
 
 # score SEED PENALTY
 SCORE = """\
@@ -133,7 +133,9 @@ def test_no_run_is_spent_on_causes_without_a_gap(explained):
 
 def test_the_command_fails_when_undecided_and_leaves_no_report_without_a_verdict(explained, monkeypatch):
     result = Result((), (), None, Side("", 2, 1, 1, "cpu", "finished"))
-    monkeypatch.setattr("samerun.why.causes.diagnose", lambda first, second, *_: Diagnosis(first, second, result, None))
+    monkeypatch.setattr(
+        "samerun._driver.why.causes.diagnose", lambda first, second, *_: Diagnosis(first, second, result, None)
+    )
     sides = ["--reference", "sh score.sh {seed} 0", "--candidate", "sh score.sh {seed} 0"]
     flags = ["why", *sides, "--max-runs", "2", "--json", "why.json", "--metric"]
     assert [main([*flags, "accuracy", *more]) for more in ([], ["--no-require-proof"])] == [1, 0]

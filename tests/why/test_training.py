@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-import samerun.launch
+import samerun._driver.launch
+from samerun._driver.launch import Launcher, script_command
+from samerun._driver.settings import Settings
+from samerun._driver.trials.executors import local
+from samerun._driver.trials.setups import Setup
+from samerun._driver.why.causes import diagnose
 from samerun.cli import main
-from samerun.launch import Launcher, script_command
-from samerun.settings import Settings
-from samerun.trials.executors import local
-from samerun.trials.setups import Setup
-from samerun.why.causes import diagnose
 
 SCRIPT = """\
 import sys
@@ -49,7 +49,7 @@ def test_the_command_states_its_cost_and_explains_a_grown_batch(warm_launcher, m
         def start(self, *args, **options):
             return warm_launcher.start(*args, **options)
 
-    for module in (samerun.launch, local):
+    for module in (samerun._driver.launch, local):
         monkeypatch.setattr(module, "Launcher", Borrowed)
     flags = ["-n", "2", "--metric", "error", "--max-runs", "3", "--no-replay", "--json", "why.json"]
     code = main(["why", *flags, "train.py", "4", "--password", "made-up"])

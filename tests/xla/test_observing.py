@@ -4,10 +4,10 @@ import os
 import subprocess
 import sys
 
-from samerun.checking import report
-from samerun.inject.job import environment
-from samerun.record.reader import read_run
-from samerun.settings import Settings
+from samerun._core.jobs import Job, Recording, environment
+from samerun._driver.checking import report
+from samerun._driver.records.reader import read_run
+from samerun._driver.settings import Settings
 
 LOOP = """
 import torch, torch_xla
@@ -32,7 +32,7 @@ def train(steps, barrier):
 def run(folder, source, record=None, **variables):
     (folder / "train.py").write_text(LOOP + source)
     env = {**os.environ, **variables}
-    env = environment({"samerun.probe": {"folder": str(record)}}, env) if record else env
+    env = environment(Job(recording=Recording(str(record))), env) if record else env
     ran = subprocess.run([sys.executable, "train.py"], cwd=folder, env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     return ran.stdout

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from types import FrameType
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 _COULD_NOT_RUN = 2
 _SIGNAL_BASE = 128
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from samerun.cli.app import dispatch
 
         if arguments is None:
-            from samerun.launch.attached import claim_process
+            from samerun._driver.launch.attached import claim_process
 
             claim_process()
         return dispatch(sys.argv[1:] if arguments is None else arguments)
@@ -61,8 +61,8 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 
 def _complain(message: str) -> None:
+    from samerun._core.secrets import hide
+    from samerun._driver.report.text import visible
     from samerun.cli.streams import write
-    from samerun.report.text import visible
-    from samerun.secrets import hide
 
     write(sys.stderr, f"samerun: {visible(hide(message))}\n")

@@ -9,6 +9,7 @@ from typing import get_args
 from cyclopts import App, CycloptsError, Parameter
 
 import samerun
+from samerun._core.errors import SamerunError
 from samerun.cli.check import check
 from samerun.cli.demo import demo
 from samerun.cli.record import record
@@ -18,7 +19,6 @@ from samerun.cli.rule import rule
 from samerun.cli.run import run
 from samerun.cli.trials import trials
 from samerun.cli.why import why
-from samerun.errors import SamerunError
 
 # In the order that --help lists them. A command that takes `*words` gets the rest of the line untouched.
 COMMANDS: tuple[Callable[..., int], ...] = (check, record, report, run, trials, why, rule, demo)

@@ -33,7 +33,7 @@ def check(
     if settings.repro:
         require_writable("--repro", settings.repro)
 
-    from samerun import checking
+    from samerun._driver import checking
     from samerun.cli.progress import ProgressDisplay
 
     with ProgressDisplay() as progress:

@@ -3,16 +3,16 @@
 import shutil
 import sys
 
+from samerun._core.findings import Result
 from samerun.cli.output import show
 from samerun.cli.streams import write
-from samerun.findings import Result
 
 
 def demo() -> int:
     """Find, explain and cure a real fault in a small script that comes with samerun."""
+    from samerun._driver.demo import run
+    from samerun._driver.report.text import readable_width, wrap
     from samerun.cli.progress import ProgressDisplay
-    from samerun.demo import run
-    from samerun.report.text import readable_width, wrap
 
     with ProgressDisplay() as progress:
 

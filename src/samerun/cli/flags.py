@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from samerun.settings import Precision, Settings, chosen_settings
+from samerun._core.jobs import Arithmetic
+from samerun._driver.settings import Settings, chosen_settings
 
 
 @Parameter(name="*", group=Group("Verdict", sort_key=2))
@@ -73,7 +74,7 @@ class CheckFlags:
         Parameter(negative="--no-diff", help="Print a patch on standard output, and the report on standard error."),
     ] = None
     precision: Annotated[
-        Precision | None, Parameter(help="Emulate this arithmetic, and say how far the step moves.")
+        Arithmetic | None, Parameter(help="Emulate this arithmetic, and say how far the step moves.")
     ] = None
     resume_at: Annotated[
         int | None, Parameter(help="Stop the candidate at this step's checkpoint, and check how it resumes.")

@@ -8,11 +8,11 @@ from typing import Annotated, Literal, TextIO
 
 from cyclopts import Group, Parameter
 
+from samerun._core.errors import SamerunError
+from samerun._core.findings import Result
+from samerun._driver.settings import Settings
 from samerun.cli.report_files import require_replaceable, write_report
 from samerun.cli.streams import write
-from samerun.errors import SamerunError
-from samerun.findings import Result
-from samerun.settings import Settings
 
 Format = Literal["terminal", "markdown", "github"]
 
@@ -63,9 +63,9 @@ class Output(Files):
 
 
 def show(result: Result, stream: TextIO, format: Format = "terminal", *, fails: bool = False) -> None:
-    from samerun.report.github import to_github
-    from samerun.report.markdown import to_markdown
-    from samerun.report.terminal import to_terminal
+    from samerun._driver.report.github import to_github
+    from samerun._driver.report.markdown import to_markdown
+    from samerun._driver.report.terminal import to_terminal
 
     if format == "terminal":
         write(stream, to_terminal(result, stream))
@@ -76,12 +76,12 @@ def show(result: Result, stream: TextIO, format: Format = "terminal", *, fails: 
 
 
 def _json(result: Result) -> str:
-    from samerun.report.json import to_json
+    from samerun._driver.report.json import to_json
 
     return to_json(result)
 
 
 def _html(result: Result) -> str:
-    from samerun.report.html.result import to_html
+    from samerun._driver.report.html.result import to_html
 
     return to_html(result)

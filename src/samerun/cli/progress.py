@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from samerun._core.secrets import hide
+from samerun._driver.report.text import one_line
 from samerun.cli.streams import write
-from samerun.report.text import one_line
-from samerun.secrets import hide
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -20,6 +20,6 @@ def record(
     """
     command = given_command(words, "samerun record -o DIR -- python train.py")
 
-    from samerun import checking
+    from samerun._driver import checking
 
     return checking.record(command, output)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from samerun._driver.settings import Settings
 from samerun.cli.flags import VerdictFlags, chosen_by
 from samerun.cli.output import Output
-from samerun.settings import Settings
 
 
 def report(
@@ -28,7 +28,7 @@ def report(
     chosen = chosen_by(judging)
     output.require_writable()
 
-    from samerun import checking
+    from samerun._driver import checking
 
     result = checking.report([dir] if dir2 is None else [dir, dir2], Settings(**chosen))
     # Records alone never prove "same", so by default only those of a run that went wrong fail for lack of proof.

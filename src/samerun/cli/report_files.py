@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 _FLAGS = ("--json", "--html")
 _HEAD_BYTES = 1 << 22

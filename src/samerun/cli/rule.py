@@ -6,14 +6,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from samerun._driver.settings import require_known_code
 from samerun.cli.streams import write
-from samerun.settings import require_known_code
 
 
 def rule(code: Annotated[str | None, Parameter(help="A finding's code. Without one, list all.")] = None, /) -> int:
     """Say what a finding means, and how to fix it."""
-    from samerun.report.explanations import explained, listed
-    from samerun.rules import explanations
+    from samerun._driver.report.explanations import explained, listed
+    from samerun._driver.rules import explanations
 
     width = shutil.get_terminal_size().columns
     if code is None:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from samerun._core.errors import SamerunError
 from samerun.cli.sides import Words, given_command
-from samerun.errors import SamerunError
 
 
 def run(
@@ -24,6 +24,6 @@ def run(
         raise SamerunError("`run` changes how the command trains, so it needs --fix. To only observe, use `record`.")
     command = given_command(words, "samerun run --fix -- python train.py")
 
-    from samerun import checking
+    from samerun._driver import checking
 
     return checking.run_fixed(command, like)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 if TYPE_CHECKING:
-    from samerun.launch import Command
+    from samerun._driver.launch import Command
 
 # The script or command, with its own arguments: annotate a command's `*words` with this.
 Words = Annotated[str, Parameter(show=False)]
@@ -35,7 +35,7 @@ class Sides:
     def commands(self, words: Sequence[str], seed: int | None = None) -> tuple["Command", "Command"]:
         """The reference and the candidate, from whichever of the two forms was given."""
         self._validate(words)
-        from samerun.launch import parse_command, script_command
+        from samerun._driver.launch import parse_command, script_command
 
         if self.reference is not None and self.candidate is not None:
             reference_n = self.reference_n or (1 if self.n else None)
@@ -75,7 +75,7 @@ def given_command(words: Sequence[str], example: str) -> "Command":
     """The command after `--`. The user's shell has split it already, and its braces are its own."""
     if not words:
         raise SamerunError(f"nothing to run. Give the command after `--`, as in `{example}`.")
-    from samerun.launch import expand, parse_command
+    from samerun._driver.launch import expand, parse_command
 
     def escaped(braces: re.Match[str]) -> str:
         doubled = "{" + braces[0] + "}"

@@ -4,8 +4,8 @@ import errno
 import os
 from typing import TextIO
 
-from samerun.errors import SamerunError
-from samerun.inert import inert
+from samerun._core.errors import SamerunError
+from samerun._core.messages import inert
 
 
 def write(stream: TextIO, text: str | bytes) -> None:

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Group, Parameter
 
+from samerun._core.errors import SamerunError
+from samerun._driver.settings import Settings, load_settings
 from samerun.cli.output import Files
 from samerun.cli.sides import Sides, Words
 from samerun.cli.streams import write
-from samerun.errors import SamerunError
-from samerun.settings import Settings, load_settings
 
 if TYPE_CHECKING:
-    from samerun.trials.curves import Curves
-    from samerun.trials.metrics import Metric
-    from samerun.trials.runner import Runner
-    from samerun.trials.setups import Setup
-    from samerun.trials.study import Study
+    from samerun._driver.trials.curves import Curves
+    from samerun._driver.trials.metrics import Metric
+    from samerun._driver.trials.runner import Runner
+    from samerun._driver.trials.setups import Setup
+    from samerun._driver.trials.study import Study
 
 
 @Parameter(name="*", group=Group("The metric", sort_key=1))
@@ -41,7 +41,7 @@ class MetricFlags:
     ] = None
 
     def chosen(self) -> "Metric":
-        from samerun.trials.metrics import Metric
+        from samerun._driver.trials.metrics import Metric
 
         if self.metric is None and self.metric_regex is None:
             raise SamerunError("which metric? Give its name, as in `--metric accuracy`, before the script.")
@@ -84,7 +84,7 @@ class TrialFlags:
 
     def setups(self, sides: Sides, words: Sequence[str]) -> tuple["Setup", "Setup"]:
         sides.commands(words, seed=1)
-        from samerun.trials.setups import Setup
+        from samerun._driver.trials.setups import Setup
 
         templates = load_settings(Path.cwd(), templates=self.templates).templates
         if templates and self.in_place:
@@ -95,9 +95,9 @@ class TrialFlags:
         )
 
     def runner(self, metric: "Metric", setups: Sequence["Setup"]) -> "Runner":
-        from samerun.trials.executors import make_executor
-        from samerun.trials.runner import Runner, RunOptions
-        from samerun.trials.store import DEFAULT_FOLDER
+        from samerun._driver.trials.executors import make_executor
+        from samerun._driver.trials.runner import Runner, RunOptions
+        from samerun._driver.trials.store import DEFAULT_FOLDER
 
         if malformed := [option for option in self.slurm or () if "=" not in option]:
             raise SamerunError(f"--slurm takes NAME=VALUE, as in `partition=gpu`, not {malformed[0]!r}.")
@@ -120,10 +120,10 @@ class StudyOutput(Files):
     format: Annotated[Literal["terminal", "markdown"], Parameter(help="How to print the report.")] = "terminal"
 
     def deliver(self, study: "Study", curves: "Curves | None") -> None:
-        from samerun.report.study import to_json, to_markdown, to_terminal
+        from samerun._driver.report.study import to_json, to_markdown, to_terminal
 
         def page() -> str:
-            from samerun.report.study_page import to_html
+            from samerun._driver.report.study_page import to_html
 
             return to_html(study, curves)
 
@@ -155,19 +155,19 @@ def trials(
 
     Exits 0 if the gap is within the margin, 1 if it is real or undecided, and 2 if it could not run.
     """  # noqa: E501
-    from samerun.trials.curves import align
+    from samerun._driver.trials.curves import align
 
     output.require_writable()
     settings = load_settings(Path.cwd(), require_proof=judging.require_proof)
     if results is not None:
         _refuse_running_flags(words, sides, reading, judging, running)
-        from samerun.trials.study import study_of_table
+        from samerun._driver.trials.study import study_of_table
 
         study = study_of_table(results, reading.metric, judging.margin, sides.reference, sides.candidate)
     else:
         setups, metric = running.setups(sides, words), reading.chosen()
+        from samerun._driver.trials.study import run_study
         from samerun.cli.progress import ProgressDisplay
-        from samerun.trials.study import run_study
 
         with ProgressDisplay() as progress, running.runner(metric, setups) as runner:
             study = run_study(*setups, runner, judging.margin, judging.max_runs, progress)

@@ -10,10 +10,10 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
+from samerun._driver.settings import load_settings
 from samerun.cli.sides import Sides, Words
 from samerun.cli.streams import write
 from samerun.cli.trials import MetricFlags, StudyFlags, StudyOutput, TrialFlags, exit_code
-from samerun.settings import load_settings
 
 
 @Parameter(name="*", group=Group("The check", sort_key=2.5))
@@ -49,14 +49,14 @@ def why(
     settings = load_settings(Path.cwd(), require_proof=judging.require_proof, **asdict(diagnosing))
     setups, metric = running.setups(sides, words), reading.chosen()
 
+    from samerun._driver.launch import Launcher
+    from samerun._driver.report import why as report
+    from samerun._driver.report.why_wording import cost
+    from samerun._driver.trials.curves import align
+    from samerun._driver.trials.study import require_valid_limits
+    from samerun._driver.why.causes import diagnose
+    from samerun._driver.why.explaining import Plan, explain
     from samerun.cli.progress import ProgressDisplay
-    from samerun.launch import Launcher
-    from samerun.report import why as report
-    from samerun.report.why_wording import cost
-    from samerun.trials.curves import align
-    from samerun.trials.study import require_valid_limits
-    from samerun.why.causes import diagnose
-    from samerun.why.explaining import Plan, explain
 
     require_valid_limits(judging.margin, judging.max_runs)
     with ProgressDisplay() as progress, running.runner(metric, setups) as runner:
@@ -68,7 +68,7 @@ def why(
     curves = align(explanation.study.pairs, reading.samples_per_step)
 
     def page() -> str:
-        from samerun.report.why_page import to_html
+        from samerun._driver.report.why_page import to_html
 
         return to_html(explanation, curves)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 Action = Literal["warn", "raise"]
 

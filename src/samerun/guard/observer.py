@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from samerun.guard import fingerprints
-from samerun.guard.draws import Draw, DrawWatcher, is_compiled
+from samerun.guard.first_draws import Draw, DrawWatcher, is_compiled
 
 NOISE_STEPS = 3
 BATCH_STEPS = 32

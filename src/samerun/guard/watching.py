@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
+from samerun._core.messages import drop_unwritten
 from samerun.guard import fingerprints, peers
 from samerun.guard.comparison import Comparison, Summary
 from samerun.guard.faults import UNCHECKED, Action, Fault, GuardWarning, check_options
 from samerun.guard.observer import BATCH_STEPS, NOISE_STEPS, Observer
 from samerun.guard.schedule import ScheduleCheck
-from samerun.saying import drop_unwritten
 
 _EARLY_CHECKS = (1, 2, NOISE_STEPS, 8, 16, BATCH_STEPS, 64)
 _CHECK_EVERY = 100

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 # Elements per thread that are hashed at a time on a CPU, so that the passes over them stay in its cache.
 _BLOCK = 1 << 17

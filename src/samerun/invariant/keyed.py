@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant import hashing, opaque
 from samerun.invariant.hashing import mix
 

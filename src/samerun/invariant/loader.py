@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant import streams
 from samerun.invariant.hashing import mix
 from samerun.invariant.replicas import Replicas

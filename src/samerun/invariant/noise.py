@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant import keyed, streams
 from samerun.invariant.context import next_draw
 from samerun.invariant.keyed import Device

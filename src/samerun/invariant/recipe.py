@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant.replicas import Replicas
 from samerun.invariant.sampler import require_counts, steps_per_epoch
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 
 
 @dataclass(frozen=True)

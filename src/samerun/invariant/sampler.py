@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant import hashing
 
 

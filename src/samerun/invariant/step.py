@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant.context import at
 from samerun.invariant.replicas import Replicas
 from samerun.invariant.sampler import Deal

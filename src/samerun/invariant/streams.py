@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from samerun.errors import SamerunError
+from samerun._core.errors import SamerunError
 from samerun.invariant.hashing import mix
 
 _root: int | None = None

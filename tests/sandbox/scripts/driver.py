@@ -5,13 +5,14 @@ import sys
 import time
 from pathlib import Path
 
-from samerun import sandbox
-from samerun.launch import Command, Launcher
+from samerun._core.jobs import VARIABLE, job_in
+from samerun._driver.launch import Command, Launcher, overlays
 
-argv, processes, job = map(json.loads, sys.argv[1:4])
+argv, processes = map(json.loads, sys.argv[1:3])
+job = job_in({VARIABLE: sys.argv[3]})
 with Launcher() as launcher:
     running = launcher.start(Command(tuple(argv), {}, processes), job, logs=Path(sys.argv[4]))
     while not running.done():
         time.sleep(0.02)
     print(json.dumps([(code, running.output(index)) for index, code in enumerate(running.exit_codes())]))
-sandbox.settle(Path(job["samerun.sandbox"]["overlay"]))
+overlays.settle(Path(job.sandbox.overlay))

@@ -70,4 +70,4 @@ with tempfile.NamedTemporaryFile(dir="checkpoints") as file:
     torch.save(ones, file.name)
     assert torch.load(file).equal(ones)
 assert sum(torch.utils.data.DataLoader(ones, num_workers=1)) == 4
-print("warm" if "samerun.launch.child" in sys.modules else "cold")
+print("warm" if "samerun._agent.warm_start.child" in sys.modules else "cold")

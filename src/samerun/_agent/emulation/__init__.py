@@ -1,0 +1,1 @@
+"""Stands in for hardware that is not there: GPUs, and their arithmetic."""

@@ -1,0 +1,151 @@
+"""`torch.cuda` and `torch.accelerator`, on a machine with no GPU."""
+
+import collections
+import functools
+from typing import Any
+
+import torch
+
+from samerun._agent.emulation.gpu import devices, generators, hardware, switch
+from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._core.errors import SamerunError
+
+_PROPERTIES = hardware.Properties()
+_THROUGH = ("torch.cuda", "torch.accelerator", "contextlib")
+# What a launcher or a model loader calls for the user. A library's other calls may be feelers, which should fail.
+_ON_BEHALF = ("torch.accelerator:set_device_index", "torch.cuda:mem_get_info", "torch.cuda:set_device")
+
+
+def _always(value: Any) -> Call:
+    return lambda *args, **kwargs: value
+
+
+def _select(device: Any) -> None:
+    gpu = devices.gpu_named(device)
+    if gpu is not None:
+        devices.selected = gpu
+
+
+def _refuse_graph(*args: Any, **kwargs: Any) -> None:
+    raise SamerunError("the GPU stand-in cannot replay a CUDA graph: turn the script's graphs off, or check on a GPU")
+
+
+# Told to the user's code alone, once the stand-in is on. A library that believed them would call real CUDA.
+_CLAIMS: dict[str, Call] = {
+    **dict.fromkeys(
+        [
+            "torch.accelerator:is_available",
+            "torch.backends.cuda:is_built",
+            "torch.backends.cudnn:is_available",
+            "torch.cuda:is_available",
+            "torch.cuda:is_bf16_supported",
+            "torch.cuda:is_initialized",
+            "torch.cuda:is_tf32_supported",
+            "torch.distributed.distributed_c10d:is_nccl_available",
+        ],
+        _always(True),
+    ),
+    "torch.accelerator:current_accelerator": _always(torch.device("cuda")),
+    "torch.accelerator:device_count": switch.count,
+    "torch.cuda:device_count": switch.count,
+}
+
+_NOTHING_TO_DO = """
+    torch.accelerator:empty_cache torch.accelerator:reset_peak_memory_stats torch.accelerator:set_stream
+    torch.accelerator:synchronize torch.cuda.nvtx:mark torch.cuda.profiler:start torch.cuda.profiler:stop
+    torch.cuda:init torch.cuda:ipc_collect torch.cuda:reset_accumulated_memory_stats
+    torch.cuda:reset_max_memory_allocated torch.cuda:reset_max_memory_cached torch.cuda:reset_peak_memory_stats
+    torch.cuda:set_per_process_memory_fraction torch.cuda:set_stream torch.cuda:set_sync_debug_mode
+    torch.cuda:synchronize torch.cuda.memory:_record_memory_history
+""".split()  # noqa: SIM905
+_ZERO = """
+    torch.accelerator:max_memory_allocated torch.accelerator:max_memory_reserved torch.accelerator:memory_allocated
+    torch.accelerator:memory_reserved torch.cuda.nvtx:range_end torch.cuda.nvtx:range_pop torch.cuda.nvtx:range_push
+    torch.cuda.nvtx:range_start torch.cuda:clock_rate torch.cuda:device_memory_used torch.cuda:memory_usage
+    torch.cuda:power_draw torch.cuda:temperature torch.cuda:utilization
+""".split()  # noqa: SIM905
+
+# Given to anyone once the stand-in is on. Before that, a call that fails for want of a GPU turns it on.
+_SERVICES: dict[str, Call] = {
+    **dict.fromkeys(_NOTHING_TO_DO, _always(None)),
+    **dict.fromkeys(_ZERO, _always(0)),
+    "torch.accelerator:current_device_index": devices.current,
+    "torch.accelerator:current_stream": lambda *args: hardware.Stream(),
+    "torch.accelerator:set_device_index": _select,
+    "torch.cuda.graphs:CUDAGraph.__new__": _refuse_graph,
+    "torch.cuda.streams:Event.__new__": lambda *args, **kwargs: hardware.Event(),
+    "torch.cuda.streams:Stream.__new__": lambda *args, **kwargs: hardware.Stream(),
+    "torch.cuda:can_device_access_peer": _always(True),
+    "torch.cuda:current_device": devices.current,
+    "torch.cuda:current_stream": lambda device=None: hardware.Stream(),
+    "torch.cuda:default_stream": lambda device=None: hardware.Stream(),
+    "torch.cuda:get_device_properties": _always(_PROPERTIES),
+    "torch.cuda:get_rng_state": lambda device=None: generators.named(device).get_state(),
+    "torch.cuda:get_rng_state_all": lambda: [generators.of(gpu).get_state() for gpu in range(switch.count())],
+    "torch.cuda:initial_seed": lambda: generators.named().initial_seed(),
+    "torch.cuda:is_current_stream_capturing": _always(False),
+    "torch.cuda:make_graphed_callables": lambda callables, *args, **kwargs: callables,
+    "torch.cuda:mem_get_info": _always((_PROPERTIES.total_memory, _PROPERTIES.total_memory)),
+    "torch.cuda:memory_stats": lambda device=None: collections.defaultdict(int),
+    "torch.cuda:memory_summary": _always(f"{_PROPERTIES.name}: memory is not measured"),
+    "torch.cuda:set_device": _select,
+}
+
+
+def install() -> None:
+    for target, service in _SERVICES.items():
+        intercept(target, Layer.STAND_IN, functools.partial(_serve, target, service))
+    intercept("torch.cuda:device.__enter__", Layer.STAND_IN, _enter_device)
+    intercept("torch.cuda:device.__exit__", Layer.STAND_IN, _exit_device)
+    intercept("torch.cuda:device.__init__", Layer.STAND_IN, _name_device)
+    switch.at_start.append(_start)
+
+
+def _start() -> None:
+    intercept("torch:Tensor.record_stream", Layer.STAND_IN, _always(None))
+    for target, claim in _CLAIMS.items():
+        intercept(target, Layer.STAND_IN, functools.partial(_claim, target, claim))
+
+
+def _spelled(target: str) -> str:
+    module, _, name = target.partition(":")
+    package = ".".join(module.split(".")[:2])
+    return f"{package}.{name.removesuffix('.__new__')}()"
+
+
+def _claim(target: str, claim: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if switch.called_by_user() and switch.ask(_spelled(target)):
+        return claim(*args, **kwargs)
+    return call(*args, **kwargs)
+
+
+def _serve(target: str, service: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    for_user = target in _ON_BEHALF or switch.called_by_user(_THROUGH)
+    if not switch.on:
+        try:
+            return call(*args, **kwargs)
+        except Exception:
+            if not for_user or not switch.ask(_spelled(target)):
+                raise
+    elif for_user:
+        switch.ask(_spelled(target))
+    return service(*args, **kwargs)
+
+
+def _name_device(call: Call, context: Any, device: Any) -> None:
+    gpu = devices.gpu_named(device)
+    call(context, device if gpu is None or (not switch.on and device == "cuda") else gpu)
+
+
+def _enter_device(call: Call, context: Any) -> Any:
+    if context.idx < 0 or not switch.ask(f"torch.cuda.device({context.idx})"):
+        return call(context)
+    context._samerun_outside, devices.selected = devices.selected, context.idx
+    return None
+
+
+def _exit_device(call: Call, context: Any, *failure: Any) -> Any:
+    if not hasattr(context, "_samerun_outside"):
+        return call(context, *failure)
+    devices.selected = context._samerun_outside
+    return False

@@ -1,0 +1,106 @@
+"""Find the user's own lines on the call stack."""
+
+import itertools
+import sys
+import sysconfig
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_PACKAGE = Path(__file__).parents[2]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+# By name too, since any of these may be an editable install.
+_FRAMEWORKS = (
+    *("accelerate", "datasets", "deepspeed", "hydra", "lightning", "lightning_fabric", "numpy", "pytorch_lightning"),
+    *("ray", "torch", "torch_xla", "torchmetrics", "torchvision", "transformers"),
+)
+_DEPTH = 4
+_MOST_FRAMES = 8192
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    column: int | None = None
+    end_column: int | None = None
+
+
+# Innermost first.
+Stack = tuple[Frame, ...]
+
+_is_users: dict[str, bool] = {}
+# By the code's id and the instruction, since hashing code takes as long as it is. The code is kept, so its id holds.
+_frames: dict[tuple[int, int], tuple[CodeType, Frame]] = {}
+
+
+def user_stack(skip_constructors_of: object = None) -> Stack:
+    """The innermost few frames that are in the user's code."""
+    found: list[Frame] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        known = _is_users.get(frame.f_code.co_filename)
+        if (known or (known is None and is_users(frame))) and not _constructs(frame, skip_constructors_of):
+            found.append(_described(frame))
+            if len(found) == _DEPTH:
+                break
+        frame = frame.f_back
+    return tuple(found)
+
+
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    known = _is_users.get(file)
+    if known is None:
+        known = _is_users[file] = is_users_file(file, frame.f_globals.get("__name__") or "")
+    return known
+
+
+def is_standard_library(file: str) -> bool:
+    path = Path(file)
+    return file.startswith("<frozen") or (path.is_relative_to(_STANDARD_LIBRARY) and not _is_installed(path))
+
+
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def is_users_file(file: str, module: str) -> bool:
+    package = module.partition(".")[0]
+    if file.startswith("<") or is_standard_library(file) or package in _FRAMEWORKS:
+        return False
+    path = Path(file)
+    if path.is_relative_to(_PACKAGE):
+        return path.is_relative_to(_PACKAGE / "_demo")
+    if not _is_installed(path):
+        return True
+    # An installed package is the user's when it is what they asked to run.
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    return package in ("__main__", "__mp_main__") or (spec is not None and spec.name.partition(".")[0] == package)
+
+
+def _constructs(frame: FrameType, instance: object) -> bool:
+    code = frame.f_code
+    if instance is None or code.co_name != "__init__" or not code.co_argcount:
+        return False
+    return frame.f_locals.get(code.co_varnames[0]) is instance
+
+
+def _described(frame: FrameType) -> Frame:
+    code = frame.f_code
+    key = id(code), frame.f_lasti
+    known = _frames.get(key)
+    if known is None:
+        if len(_frames) >= _MOST_FRAMES:
+            _frames.clear()
+        known = _frames[key] = code, _describe(code, frame.f_lasti, frame.f_lineno)
+    return known[1]
+
+
+def _describe(code: CodeType, instruction: int, line: int | None) -> Frame:
+    column = end_column = None
+    if hasattr(code, "co_positions"):
+        first, last, start, end = next(itertools.islice(code.co_positions(), instruction // 2, None), (None,) * 4)
+        if first == line:
+            column, end_column = start, end if last == first else None
+    return Frame(str(Path(code.co_filename).absolute()), line or code.co_firstlineno, code.co_name, column, end_column)

@@ -1,0 +1,142 @@
+"""The one ordered interception layer.
+
+A handler is called as `handler(call, *args, **kwargs)` in place of its target, and goes on to the next
+layer, and at last to the target, through `call`. However many layers want a target, it is wrapped once.
+"""
+
+import contextlib
+import enum
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from samerun._agent.hooks.imports import when_imported
+
+Call = Callable[..., Any]
+Handler = Callable[..., Any]
+
+
+class Layer(enum.IntEnum):
+    """From the script's side to the library's."""
+
+    SKIM = enum.auto()
+    PROBE = enum.auto()
+    REPLAY = enum.auto()
+    REMEDY = enum.auto()
+    PRECISION = enum.auto()
+    STAND_IN = enum.auto()
+    SANDBOX = enum.auto()
+
+
+class Chain:
+    """The handlers around one function, outermost first."""
+
+    def __init__(self, original: Call) -> None:
+        self.original = self.entry = original
+        self._handlers: list[tuple[Layer, Handler]] = []
+
+    def add(self, layer: Layer, handler: Handler) -> None:
+        self._handlers.append((layer, handler))
+        self._handlers.sort(key=lambda pair: pair[0])
+        entry = self.original
+        for _, outer in reversed(self._handlers):
+            entry = functools.partial(outer, entry)
+        self.entry = entry
+
+
+# By the id of the wrapper, which is kept alive beside its chain.
+_chains: dict[int, tuple[Call, Chain]] = {}
+_replaced: dict[int, Call] = {}
+_batches_open = 0
+
+
+def intercept(target: str, layer: Layer, handler: Handler) -> None:
+    """Put `handler` around "package.module:function" or "package.module:Class.method".
+
+    It takes effect when that module is imported. A target that this version of the library lacks is left out.
+    """
+    module, _, path = target.partition(":")
+    when_imported(module, lambda loaded: _attach(loaded, path, layer, handler))
+
+
+def original(function: Call) -> Call:
+    """The function under all layers."""
+    return _chains[id(function)][1].original if id(function) in _chains else function
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Share one search for `from module import function` aliases among many calls of `intercept`."""
+    global _batches_open
+    _batches_open += 1
+    try:
+        yield
+    finally:
+        _batches_open -= 1
+        _rebind_aliases()
+
+
+def _attach(module: ModuleType, path: str, layer: Layer, handler: Handler) -> None:
+    *parents, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, parents, module)
+        current = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+    except AttributeError:
+        return
+    descriptor = type(current) if isinstance(current, staticmethod | classmethod) else None
+    function = current.__func__ if descriptor else current
+    inherited = isinstance(owner, type) and name not in vars(owner)
+    if id(function) not in _chains or inherited:
+        wrapper = _wrap(function)
+        if isinstance(owner, ModuleType):
+            # Pickle finds a function by these names.
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+            _replaced[id(function)] = wrapper
+            _keep_recognisable(function, wrapper)
+        setattr(owner, name, descriptor(wrapper) if descriptor else wrapper)
+        function = wrapper
+    _chains[id(function)][1].add(layer, handler)
+    _rebind_aliases()
+
+
+def _wrap(function: Call) -> Call:
+    chain = Chain(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return chain.entry(*args, **kwargs)
+
+    _chains[id(wrapper)] = (wrapper, chain)
+    return wrapper
+
+
+def _keep_recognisable(function: Call, wrapper: Any) -> None:
+    """TorchScript and `with torch.device(...)` know operators by identity. Other functions are scripted from source."""
+    if wrapper.__module__ == "torch":
+        constructors = importlib.import_module("torch.utils._device")._device_constructors()
+        if function in constructors or wrapper in constructors:
+            constructors.update((function, wrapper))
+    builtins = sys.modules.get("torch.jit._builtins")
+    if builtins is None or not (getattr(function, "__module__", None) or "").startswith("torch"):
+        return
+    if operator := builtins._find_builtin(function):
+        builtins._register_builtin(wrapper, operator)
+    else:
+        wrapper.__prepare_scriptable__ = lambda: function
+
+
+def _rebind_aliases() -> None:
+    if _batches_open or not _replaced:
+        return
+    for name, module in list(sys.modules.items()):
+        # samerun's own aliases are deliberate handles on the originals.
+        if not issubclass(type(module), ModuleType) or name.partition(".")[0] == "samerun":
+            continue
+        names = ModuleType.__getattribute__(module, "__dict__")
+        if not _replaced.keys().isdisjoint(map(id, list(names.values()))):
+            names.update({key: _replaced[id(value)] for key, value in list(names.items()) if id(value) in _replaced})
+    _replaced.clear()

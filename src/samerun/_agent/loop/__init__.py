@@ -1,0 +1,12 @@
+"""Follows a script's training loop from inside its process, and announces what happens in it.
+
+The probe, the replay and the remedies all listen here, so they agree on what a model, a batch, a draw and
+a step are. Import this package only once the script has imported torch.
+"""
+
+from samerun._agent.hooks.intercept import together
+from samerun._agent.loop import clipping, draws, loaders, models, signals, steps
+
+with together():
+    for _part in (signals, models, loaders, steps, clipping, draws):
+        _part.install()

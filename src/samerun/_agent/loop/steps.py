@@ -1,0 +1,187 @@
+"""Follows forward passes, backward passes and optimizer steps."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop.batches import feed
+from samerun._agent.loop.models import Model, is_replica, is_transparent, model_of
+from samerun._agent.loop.signals import Signal, contained, position, thread
+from samerun._agent.loop.tensors import tensors_in
+
+
+@dataclass
+class Forward:
+    """A call of a module that holds weights, made from outside any other."""
+
+    module: nn.Module
+    model: Model
+    inputs: list[tuple[str, Tensor]]
+    with_gradients: bool
+
+    @functools.cached_property
+    def stack(self) -> Stack:
+        """Only valid while the call lasts."""
+        return user_stack()
+
+
+forward_begins: Signal[[Forward]] = Signal()
+forward_ended: Signal[[Forward, Any]] = Signal()
+wrapper_called: Signal[[nn.Module]] = Signal()
+backward_begins: Signal[[]] = Signal()
+backward_ended: Signal[[]] = Signal()
+optimizer_built: Signal[[Optimizer]] = Signal()
+# The gradients are final and the weights not yet changed. With a closure, this happens inside `step`.
+gradients_ready: Signal[[Optimizer]] = Signal()
+stepped: Signal[[Optimizer]] = Signal()
+step_counted: Signal[[]] = Signal()
+
+_built_at = WeakIdKeyDictionary()
+
+
+def optimizer_built_at(optimizer: Optimizer) -> Stack:
+    stack: Stack = _built_at.get(optimizer, ())
+    return stack
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def rates_of(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def in_backward() -> bool:
+    """True also while activation checkpointing repeats a forward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or thread.module_depth or thread.fetch is not None:
+        return call(module, *args, **kwargs)
+    if is_transparent(type(module)):  # type: ignore[arg-type]
+        wrapper_called(module)
+        return call(module, *args, **kwargs)
+    forward = _begin_forward(module, args, kwargs)
+    if forward is None:
+        return call(module, *args, **kwargs)
+    thread.module_depth += 1
+    try:
+        output = call(module, *args, **kwargs)
+    finally:
+        thread.module_depth -= 1
+    forward_ended(forward, output)
+    return output
+
+
+@contained
+def _begin_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward | None:
+    model = None if in_backward() or is_replica(module) else model_of(module)
+    if model is None:
+        return None
+    inputs = list(tensors_in(args))
+    if kwargs:
+        inputs += tensors_in(kwargs)
+    forward = Forward(module, model, inputs, torch.is_grad_enabled())
+    tensors, fed = [tensor for _, tensor in inputs], feed()
+    fed.forward(tensors, training=forward.with_gradients and module.training)
+    if forward.with_gradients:
+        fed.forward_loose(tensors)
+    forward_begins(forward)
+    return forward
+
+
+def _backward(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or in_backward() or thread.module_depth:
+        return call(*args, **kwargs)
+    feed().backward()
+    backward_begins()
+    result = call(*args, **kwargs)
+    here = position()
+    here.backwards += 1
+    here.micro_batch += 1
+    backward_ended()
+    return result
+
+
+def _build_optimizer(call: Call, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+    call(optimizer, *args, **kwargs)
+    _built_at[optimizer] = user_stack(skip_constructors_of=optimizer)
+    optimizer_built(optimizer)
+
+
+def _hook_step(call: Call, step: Call, /) -> Call:
+    """Every optimizer class passes its `step` through here once, so users' own classes are followed too."""
+    hooked: Call = call(step)
+
+    @functools.wraps(hooked)
+    def followed(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or position().stepping:
+            return hooked(optimizer, *args, **kwargs)
+        return _step(hooked, optimizer, args, kwargs)
+
+    return followed
+
+
+def _step(step: Call, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    here = position()
+    closure: Any = args[0] if args and callable(args[0]) else kwargs.get("closure")
+    announced = False
+
+    def announce() -> None:
+        nonlocal announced
+        if not announced:
+            announced = True
+            if not here.micro_batch:
+                feed().backward()
+            gradients_ready(optimizer)
+
+    def closure_then_announce() -> Any:
+        loss = closure()
+        announce()
+        return loss
+
+    if closure is None:
+        announce()
+    elif args:
+        args = (closure_then_announce, *args[1:])
+    else:
+        kwargs = {**kwargs, "closure": closure_then_announce}
+    here.stepping = True
+    try:
+        result = step(optimizer, *args, **kwargs)
+    finally:
+        here.stepping = False
+    if announced:
+        stepped(optimizer)
+        here.steps += 1
+        here.micro_batch = 0
+        step_counted()
+    return result
+
+
+def _create_state(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Distributed checkpoints give a new optimizer its state by a step at a rate of zero, which is no training."""
+    here = position()
+    stepping, here.stepping = here.stepping, True
+    try:
+        return call(*args, **kwargs)
+    finally:
+        here.stepping = stepping
+
+
+def install() -> None:
+    intercept("torch.nn:Module._call_impl", Layer.PROBE, _call_module)
+    intercept("torch.autograd:backward", Layer.PROBE, _backward)
+    intercept("torch.optim:Optimizer.__init__", Layer.PROBE, _build_optimizer)
+    intercept("torch.optim:Optimizer.profile_hook_step", Layer.PROBE, _hook_step)
+    intercept("torch.distributed.checkpoint.state_dict:_init_optim_state", Layer.PROBE, _create_state)

@@ -1,0 +1,122 @@
+"""Describes an optimizer: what it holds, what it should hold, and its scheduler."""
+
+import sys
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop import models, steps
+from samerun._agent.loop.identity import ByIdentity
+from samerun._agent.recorder import initial_weights
+from samerun._agent.recorder.recording import guarded, recorder
+from samerun._core.record import schema
+
+# A module that shows that the script is driven by each framework.
+_FRAMEWORKS = {
+    "lightning": ("lightning.pytorch", "pytorch_lightning"),
+    "trainer": ("transformers.trainer",),
+    "accelerate": ("accelerate.accelerator",),
+    "xla": ("torch_xla",),
+}
+
+_optimizers: ByIdentity[weakref.ref[Optimizer]] = ByIdentity()
+_schedulers: ByIdentity[tuple[weakref.ref[Any], Stack]] = ByIdentity()
+
+
+def _frameworks() -> list[str]:
+    frame: Any = sys._getframe()
+    calling = set()
+    while frame is not None:
+        calling.add(frame.f_globals.get("__name__") or "")
+        frame = frame.f_back
+    found = [name for name, marks in _FRAMEWORKS.items() if any(module.startswith(marks) for module in calling)]
+    if "accelerate.optimizer" in calling and "accelerate" not in found:
+        found.append("accelerate")
+    return found + ["xla"] * ("torch_xla" in sys.modules and "xla" not in found)
+
+
+def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
+    own = steps.parameters_of(optimizer)
+    for model in models.models_holding(own):
+        initial_weights.describe(model, training=True)
+    named = named_parameters()
+    names = {id(tensor): name for name, tensor in reversed(named.items())}
+    held = ids_of_held()
+    record = recorder()
+    return schema.Optimizer(
+        id=number,
+        name=type(optimizer).__name__,
+        site=record.site(steps.optimizer_built_at(optimizer)),
+        step_site=record.site(user_stack()),
+        frameworks=_frameworks(),
+        holds=[names[id(tensor)] for tensor in own if id(tensor) in names],
+        built_in=type(optimizer).__module__.startswith(("torch.", "torch_xla.")),
+        stale=sum(id(tensor) not in names and tensor.grad is None and tensor.requires_grad for tensor in own),
+        orphans=[name for name, tensor in named.items() if tensor.grad is not None and id(tensor) not in held],
+        settings=_settings(optimizer),
+    )
+
+
+def ids_of_held() -> set[int]:
+    """Of the tensors that any optimizer holds."""
+    living = (optimizer for reference in _optimizers.values() if (optimizer := reference()) is not None)
+    return {id(tensor) for optimizer in living for tensor in steps.parameters_of(optimizer)}
+
+
+def named_parameters() -> dict[str, Tensor]:
+    return {
+        f"{model.key}/{held.name}": held.tensor
+        for model in models.known_models()
+        for held in model.tensors()
+        if held.is_parameter
+    }
+
+
+def _settings(optimizer: Optimizer) -> dict[str, float]:
+    values = {**vars(optimizer), **optimizer.param_groups[0]}
+    return {name: value for name, value in values.items() if type(value) in (int, float) and abs(value) < 1e300}
+
+
+def scheduler_of(optimizer: Optimizer) -> Any:
+    """The newest one, which is the outermost where schedulers are chained, or None."""
+    known = _schedulers.get(optimizer)
+    return known and known[0]()
+
+
+def ticks_of(optimizer: Optimizer) -> int | None:
+    scheduler = scheduler_of(optimizer)
+    return None if scheduler is None else int(scheduler.last_epoch)
+
+
+def describe_scheduler(optimizer: Optimizer, number: int) -> schema.Scheduler | None:
+    if (scheduler := scheduler_of(optimizer)) is None:
+        return None
+    return schema.Scheduler(number, type(scheduler).__name__, recorder().site(_schedulers[optimizer][1]))
+
+
+@guarded
+def _note_scheduler(scheduler: Any) -> None:
+    optimizer = scheduler.optimizer
+    # Accelerate and Lightning hand out wrappers.
+    while isinstance(inner := vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), Optimizer):
+        optimizer = inner
+    _schedulers[optimizer] = weakref.ref(scheduler), user_stack(skip_constructors_of=scheduler)
+
+
+def _build_scheduler(call: Call, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+    call(scheduler, *args, **kwargs)
+    _note_scheduler(scheduler)
+
+
+def _note_optimizer(optimizer: Optimizer) -> None:
+    _optimizers[optimizer] = weakref.ref(optimizer)
+
+
+def install() -> None:
+    steps.optimizer_built.connect(_note_optimizer)
+    for name in ("LRScheduler", "SequentialLR", "ReduceLROnPlateau"):
+        intercept(f"torch.optim.lr_scheduler:{name}.__init__", Layer.PROBE, _build_scheduler)

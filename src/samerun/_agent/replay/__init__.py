@@ -1,0 +1,31 @@
+"""The replay's part inside the script's processes."""
+
+from pathlib import Path
+
+
+def install(instructions: str) -> None:
+    from samerun._agent.replay import (
+        calls,
+        evaluations,
+        float32,
+        inputs,
+        modes,
+        paired_batches,
+        paired_draws,
+        paired_rows,
+        printing,
+        seeding,
+        settings,
+        stage,
+        step_comparison,
+        tracing,
+        weight_comparison,
+    )
+
+    stage.install(Path(instructions))
+    # In this order, each listener sees what the earlier ones have made alike.
+    for part in (
+        *(float32, seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
+        *(evaluations, printing, tracing, calls, settings, step_comparison),
+    ):
+        part.install()

@@ -1,0 +1,62 @@
+"""Runs the script in float32: under bfloat16, rounding alone is as large as a wrongly weighted loss."""
+
+import sys
+from typing import Any
+
+import torch
+
+from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop import steps
+from samerun._agent.replay import stage
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value in _NARROW:
+        stage.note(stage.report.neutralised, "casts to 16 bits")
+        return torch.float32
+    return value
+
+
+def _cast(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return call(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
+
+
+def _narrow(call: Call, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return tensor.to(torch.bfloat16)
+
+
+def _autocast(
+    call: Call, context: Any, /, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    if enabled:
+        stage.note(stage.report.neutralised, "autocast")
+    return call(context, device_type, dtype, False, *args, **kwargs)
+
+
+def _policy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if "mp_policy" in kwargs:
+        stage.note(stage.report.neutralised, "FSDP's mixed precision")
+        del kwargs["mp_policy"]
+    return call(*args, **kwargs)
+
+
+def _full_products(forward: steps.Forward) -> None:
+    if torch.cuda.is_initialized():
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    # A TPU otherwise rounds the operands of products to bfloat16.
+    if set_precision := getattr(
+        getattr(sys.modules.get("torch_xla"), "_XLAC", None), "_xla_set_mat_mul_precision", None
+    ):
+        set_precision("highest")
+
+
+def install() -> None:
+    intercept("torch.amp.autocast_mode:autocast.__init__", Layer.REPLAY, _autocast)
+    intercept("torch:Tensor.to", Layer.REPLAY, _cast)
+    intercept("torch:Tensor.half", Layer.REPLAY, _narrow)
+    intercept("torch:Tensor.bfloat16", Layer.REPLAY, _narrow)
+    intercept("torch.distributed.fsdp._fully_shard._fully_shard:fully_shard", Layer.REPLAY, _policy)
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([torch.Tensor.to, torch.Tensor.half])  # type: ignore[attr-defined]
+    steps.forward_begins.connect(_full_products)

@@ -1,0 +1,323 @@
+"""Gives each sample the same noise on both sides. A draw is known by its module and its order there, not its line."""
+
+import collections
+import json
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent.hooks.intercept import Layer
+from samerun._agent.loop import batches, draws, generators, steps
+from samerun._agent.loop.batches import Batch, feed
+from samerun._agent.loop.draws import Draw, drawn_shape, dropout_rate, recurrent_rate_place
+from samerun._agent.loop.signals import position, thread
+from samerun._agent.remedies import keying
+from samerun._agent.remedies.keying import CannotKey
+from samerun._agent.replay import current_samples, facts, modules, seeding, stage
+from samerun._agent.replay.keys import Keys
+from samerun._agent.skim.session import is_near
+from samerun._core.replay import DrawSite, Pairing
+from samerun.invariant import keyed
+from samerun.invariant.keyed import mix
+
+_SAMPLERS = ("torch.utils.data.sampler", "torch.utils.data.distributed", "accelerate.data_loader")
+_MOST_SHAPES = 12
+# With one key for all of a place's draws, a loop that draws until it gets something else would never end.
+_ALIKE_IN_A_ROW = 1024
+
+_keys = Keys(seed=0)
+# For the batch in hand: the lines that have drawn, in order, under each name.
+_lines: dict[str, list[Hashable]] = {}
+_lines_of: Hashable = None
+_last_turn: dict[str, int] = {}
+_calls: collections.Counter[str] = collections.Counter()
+_samples = 0
+# With no loader: the lines that chose rows before the first forward pass, and how often for each batch.
+_choosers: set[Hashable] = set()
+_chosen: collections.Counter[tuple[int, Hashable]] = collections.Counter()
+_forwarded = -1
+# The state that the default generator should be in, unless something drew from it unseen.
+_expected: list[tuple[Any, int]] = []
+
+
+def _seeded(draw: Draw, key: int) -> Any:
+    """The draw as it is, from a generator that nothing else has touched."""
+    if draw.library != "torch":
+        return keying.shared_numbers(draw, key)
+    generator = draw.generator
+    if not isinstance(generator, torch.Generator):
+        raise CannotKey
+    state = generator.get_state()
+    # The CPU's generator ignores a seed's high bits.
+    generator.manual_seed(key & 0xFFFFFFFF)
+    try:
+        return draw.run()
+    finally:
+        generator.set_state(state)
+
+
+def _for_one_sample(draw: Draw, sample: current_samples.OneSample, alike: bool = False) -> Any:
+    earlier = sample.drawn[draw.name]
+    sample.drawn[draw.name] += 1
+    return _seeded(draw, mix(sample.id, draw.name, earlier // _ALIKE_IN_A_ROW if alike else earlier))
+
+
+def _in_a_fetch(draw: Draw, proceed: Callable[[], Any]) -> Any:
+    notes = thread.fetch.notes
+    drawn = notes.setdefault("drawn", {})
+    if (described := seeding.arguments_of(draw)) not in drawn and len(drawn) < _MOST_SHAPES:
+        drawn[described] = stage.here()
+    if notes.get("making") is None:
+        return proceed()
+    # A stream may draw for the samples that it leaves to other ranks too.
+    return _for_one_sample(draw, notes["making"], alike="census" in notes)
+
+
+def _note_fetched(batch: Batch) -> None:
+    for described, frame in batch.notes.get("drawn", {}).items():
+        stage.note(stage.report.neutralised, "augmentation (keyed by sample)")
+        facts.note(f"augmentation {described}", True, lambda frame=frame: frame)  # type: ignore[misc]
+
+
+def _site(draw: Draw, stack: Stack, batch: Hashable, ids: list[int]) -> str:
+    global _lines_of, _samples
+    if _lines_of != (stage.turn(), batch) and not steps.in_backward():
+        _count_calls()
+        _lines_of, _samples = (stage.turn(), batch), len(ids)
+        _lines.clear()
+    # An evaluation that only one rank makes must not move the order of the draws that train.
+    caller = "" if torch.is_grad_enabled() or thread.module_depth or not stack else f" in {stack[0].function}"
+    name = "dropout" if draw.kind == "dropout" else draw.name
+    base = f"{modules.innermost()}:{name}{'' if torch.is_grad_enabled() else ' without gradients'}{caller}"
+    if draw.kind == "dropout":
+        return base
+    lines, line = _lines.setdefault(base, []), (stack[:1], draw.caller.f_code, draw.caller.f_lasti)
+    if line not in lines:
+        lines.append(line)
+    return f"{base} {lines.index(line) + 1}"
+
+
+def _count_calls() -> None:
+    for site, count in _calls.items():
+        calls = stage.report.draws[site].calls
+        if (_samples, count) not in calls and len(calls) < _MOST_SHAPES:
+            calls.append((_samples, count))
+    _calls.clear()
+
+
+def _note(site: str, draw: Draw, samples: int, axis: int | None, shape: tuple[int, ...]) -> None:
+    if not stage.in_range() or steps.in_backward():
+        return
+    if (known := stage.report.draws.get(site)) is None:
+        known = stage.report.draws[site] = DrawSite(draw.kind, bool(thread.module_depth), torch.is_grad_enabled())
+    known.turns += _last_turn.get(site) != stage.turn()
+    _last_turn[site] = stage.turn()
+    _calls[site] += 1
+    described = [samples, -1 if axis is None else axis, *shape]
+    if _calls[site] == 1 and described not in known.shapes and len(known.shapes) < _MOST_SHAPES:
+        known.shapes.append(described)
+
+
+def _with_rate(draw: Draw, rate: float) -> Draw:
+    if draw.name == "scaled_dot_product_attention":
+        place, name = 4, "dropout_p"
+    else:
+        place, name = (1, "p") if "dropout" in draw.name else (recurrent_rate_place(draw), "dropout")
+    if place < len(draw.args):
+        draw.args = (*draw.args[:place], rate, *draw.args[place + 1 :])
+    else:
+        draw.kwargs = {**draw.kwargs, name: rate}
+    return draw
+
+
+def _dropout(draw: Draw) -> Any:
+    batch, ids = current_samples.current_batch()
+    base = _site(draw, (), batch, ids)
+    key, samples, earlier = _keys.next(stage.turn(), batch, base, ids)
+    site, given = f"{base} {earlier + 1}", draw.args[0] if draw.args else next(iter(draw.kwargs.values()))
+    rate = facts.note(f"dropout {site}", dropout_rate(draw), modules.place_of_innermost)
+    # Attention and recurrent layers drop as `dropout` does. Of a kind that cannot be keyed, nothing else would show.
+    facts.note(
+        f"kind of dropout {site}", draw.name if "dropout" in draw.name else "dropout", modules.place_of_innermost
+    )
+    is_attention, shape = "attention" in draw.name, () if given.is_nested else tuple(given.shape)
+    pairing = "flat" if stage.told.flat_noise else stage.told.pairings.get(site)
+    hint = 0 if is_attention else pairing if isinstance(pairing, int) else None
+    axis = keying.sample_axis(shape, len(samples), hint) if samples else None
+    _note(site, draw, len(samples), axis, shape)
+    # Where no gradient would show it, a dropout that only this side has stays on, and shows in what is reported.
+    is_extra = torch.is_grad_enabled() and facts.lead_lacks(f"dropout {site}")
+    if pairing != "flat" and rate and not is_extra:
+        if axis is None or pairing == "shared":
+            samples, hint = [0], None
+        try:
+            result = _keyed_dropout(_with_rate(draw, rate), given, mix(key, earlier), samples, hint)
+            stage.note(stage.report.neutralised, "dropout (on, keyed by sample)")
+            return result
+        except CannotKey:
+            pass
+    stage.note(stage.report.neutralised, "dropout (its rate compared, then off)")
+    return _with_rate(draw, 0.0).run()
+
+
+def _keyed_dropout(draw: Draw, given: Tensor, key: int, samples: Any, hint: int | None) -> Tensor:
+    # A lazy device would compile each key into a graph of its own.
+    if given.device.type != "xla":
+        return keying.keyed_dropout(draw, key, samples, hint)
+    if draw.name != "dropout" or (axis := keying.sample_axis(given.shape, len(samples), hint)) is None:
+        raise CannotKey
+    ones, ids = torch.ones(given.shape, device="cpu"), torch.tensor(samples, device="cpu")
+    mask = keyed.dropout(ones, dropout_rate(draw), key, ids, axis=axis).to(given)
+    return given.mul_(mask) if draw.argument(3, "inplace", False) else given * mask
+
+
+def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
+    batch, ids = current_samples.current_batch()
+    site = _site(draw, stack, batch, ids)
+    key, samples, earlier = _keys.next(stage.turn(), batch, site, ids)
+    if _chooses_rows(draw):
+        key, samples, earlier = _for_chosen_rows(site, stack)
+    facts.note(f"draw {site}", seeding.arguments_of(draw), lambda: stage.here(stack))
+    pairing: Pairing | None = stage.told.pairings.get(site)
+    if draw.kind == "permutation":
+        result = _shared(draw, mix(key, earlier))
+        _note(site, draw, len(samples), None, drawn_shape(draw, result))
+        return result
+    result = proceed()
+    shape = drawn_shape(draw, result)
+    axis = keying.sample_axis(shape, len(samples), pairing if isinstance(pairing, int) else None) if samples else None
+    _note(site, draw, len(samples), axis, shape)
+    if pairing == "own":
+        return result
+    if pairing == "flat" or (stage.told.flat_noise and not _chooses_rows(draw)):
+        stage.note(stage.report.neutralised, "noise (its arguments compared, then one number for all)")
+        return keying.shared_numbers(draw, mix(key, earlier // _ALIKE_IN_A_ROW), flat=True)
+    if pairing == "shared" or not samples or (axis is None and pairing != "rows"):
+        stage.note(stage.report.neutralised, "draws for a whole batch (made equal)")
+        return _shared(draw, mix(key, earlier))
+    stage.note(stage.report.neutralised, "noise (keyed by sample)")
+    if pairing == "rows":
+        rounds, row = divmod(earlier, len(samples))
+        return _shared(draw, mix(key, samples[row], rounds))
+    try:
+        return keying.keyed_numbers(draw, result, mix(key, earlier), samples, axis)
+    except CannotKey:
+        _doubt(f"`{draw.name}`{_at(stack)}")
+        return _seeded(draw, mix(key, earlier, *samples))
+
+
+def _shared(draw: Draw, key: int) -> Any:
+    try:
+        return keying.shared_numbers(draw, key)
+    except CannotKey:
+        return _seeded(draw, key)
+
+
+def _chooses_rows(draw: Draw) -> bool:
+    return (
+        draw.kind == "choice"
+        and current_samples.has_no_loader()
+        and not thread.module_depth
+        and torch.is_grad_enabled()
+    )
+
+
+def _for_chosen_rows(site: str, stack: Stack) -> tuple[int, list[int], int]:
+    """A line that fetched the first batch, and draws after a forward pass, is fetching the next one ahead."""
+    number, line = feed().loose_batches, stack[:1]
+    if _forwarded < 0:
+        _choosers.add(line)
+    elif _forwarded == number and line in _choosers and _chosen[number, line]:
+        number += 1
+    earlier = _chosen[number, line]
+    _chosen[number, line] += 1
+    ids = current_samples.loose_ids(number)
+    is_shared = stage.told.pairings.get(site) in ("shared", "flat")
+    return mix(site, stage.turn() if is_shared else 0), ids, earlier
+
+
+def _key(draw: Draw, proceed: Callable[[], Any]) -> Any:
+    if thread.fetch is not None:
+        return _in_a_fetch(draw, proceed)
+    caller = draw.caller.f_globals.get("__name__")
+    if draw.is_loaders_seed or caller in _SAMPLERS or not is_near():
+        return proceed()
+    _check_generator()
+    stack = () if draw.kind == "dropout" else user_stack()
+    try:
+        if draw.kind == "dropout":
+            return _dropout(draw)
+        if current_samples.collated is not None and not stage.told.flat_noise:
+            facts.note(f"augmentation {seeding.arguments_of(draw)}", True)
+            return _for_one_sample(draw, current_samples.collated)
+        if _is_setup(draw, stack) or (draw.kind == "permutation" and _orders_the_data(draw)):
+            seeding.note(draw)
+            return proceed()
+        return _numbers(draw, stack, proceed)
+    except CannotKey:
+        _doubt(f"`{draw.name}`{_at(stack)}")
+        return proceed()
+    finally:
+        _expected[:] = [(generator, generators.state_digest(generator)) for generator, _ in _expected]
+
+
+def _is_setup(draw: Draw, stack: Stack) -> bool:
+    if position().backwards or thread.module_depth or current_samples.collating is not None:
+        return False
+    if draw.caller.f_globals.get("__name__") == "torch.nn.init":
+        return True
+    place = json.dumps([(Path(frame.file).name, frame.line, frame.column) for frame in stack])
+    if seeding.in_setup() and draw.kind != "permutation" and place in stage.told.early_draws:
+        seeding.end_setup()
+    return seeding.in_setup()
+
+
+def _orders_the_data(draw: Draw) -> bool:
+    """With a generator of its own, the script has arranged its ranks' orders itself."""
+    is_own = draw.kwargs.get("generator") is not None if draw.library == "torch" else not _is_default(draw)
+    return is_own and not thread.module_depth and current_samples.has_no_loader()
+
+
+def _is_default(draw: Draw) -> bool:
+    return generators.stream_of(draw.own_generator, explicit=False) is not None
+
+
+def _at(stack: Stack) -> str:
+    return f" at {Path(stack[0].file).name}:{stack[0].line}" if stack else ""
+
+
+def _doubt(what: str) -> None:
+    stage.note(
+        stage.report.doubts, f"the noise of {what} cannot be made equal on both sides; turn it off for the check"
+    )
+
+
+def _check_generator() -> None:
+    if any(generators.state_digest(generator) != state for generator, state in _expected):
+        _doubt("an operator inside the model (such as RReLU, or TorchScript's dropout)")
+
+
+def _forward(forward: steps.Forward) -> None:
+    global _forwarded
+    if forward.with_gradients:
+        _forwarded = feed().loose_batches
+    generator = generators.torch_generator(None, next(forward.module.parameters()).device)
+    _expected[:] = [(generator, generators.state_digest(generator))] if forward.with_gradients else []
+
+
+def _forward_ended(forward: steps.Forward, output: Any) -> None:
+    _check_generator()
+    _expected.clear()
+
+
+def install() -> None:
+    modules.install()
+    draws.handle(Layer.REPLAY, _key)
+    steps.forward_begins.connect(_forward)
+    steps.forward_ended.connect(_forward_ended)
+    steps.stepped.connect(lambda optimizer: _count_calls())
+    batches.trained.connect(_note_fetched)

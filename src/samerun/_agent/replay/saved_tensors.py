@@ -1,0 +1,128 @@
+"""The lead's tensors at each moment. They are read one at a time, so that no process holds a second model."""
+
+import math
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samerun._agent.loop import lazy
+from samerun._agent.loop.tensors import is_distributed, local, raw_bytes
+from samerun._agent.replay import saved_bytes, stage
+from samerun._core.replay import Difference
+
+_CHUNK = 1 << 20
+
+Array = np.ndarray[Any, Any]
+
+
+class Saved(NamedTuple):
+    label: str
+    digest: int
+    dtype: str
+    shape: list[int]
+
+    def load(self) -> Tensor:
+        values = torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
+        saved_bytes.read_into(self.label, raw_bytes(values))
+        return values
+
+
+_latest: dict[tuple[str, str], Saved] = {}
+
+
+def whole(tensor: Any) -> Tensor:
+    """On the host, in float32 unless it is wider or no float. For a sharded tensor, every rank must ask."""
+    values = local(tensor.full_tensor() if is_distributed(tensor) else tensor).cpu()
+    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
+
+
+def read(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    lazy.compute(list(tensors.values()))
+    return ((name, whole(tensor)) for name, tensor in tensors.items())
+
+
+def digest(values: Tensor) -> int:
+    return zlib.crc32(raw_bytes(values))
+
+
+def as_array(tensor: Tensor) -> Array:
+    values = whole(tensor).clone()
+    return (torch.view_as_real(values) if values.is_complex() else values).numpy()
+
+
+def save(series: str, moment: str, name: str, values: Tensor) -> Saved:
+    """A tensor that is what it last was in this series takes no more room."""
+    last, found = _latest.get((series, name)), digest(values)
+    if last is None or last.digest != found or last.shape != list(values.shape):
+        dtype = str(values.dtype).removeprefix("torch.")
+        last = _latest[series, name] = Saved(f"{moment} {name}", found, dtype, list(values.shape))
+        if stage.rank() == 0:
+            saved_bytes.put(last.label, raw_bytes(values))
+    return last
+
+
+def saved(moment: str) -> dict[str, Saved] | None:
+    listed = saved_bytes.get_value(moment)
+    return listed and {name: Saved(*fields) for name, fields in listed.items()}
+
+
+def assign(tensor: Any, values: Tensor) -> None:
+    with torch.no_grad():
+        if is_distributed(tensor):
+            distribute = sys.modules[type(tensor).__module__].distribute_tensor
+            shards = distribute(values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
+            tensor._local_tensor.copy_(shards._local_tensor)
+        elif tensor.is_inference():
+            with torch.inference_mode():
+                tensor.copy_(values)
+        elif all(tensor.stride()) or tensor.is_contiguous():
+            # Through `.data`, so that a graph which holds the tensor stays valid. A lazy tensor has no such alias.
+            (tensor if tensor.device.type == "xla" else tensor.data).copy_(values)
+
+
+def perturb(values: Tensor, size: float, name: str) -> Tensor:
+    """Each element up or down by that share of itself, in place, and alike on every rank."""
+    if size and values.is_floating_point():
+        signs = np.random.PCG64(zlib.crc32(name.encode()))
+        for chunk in values.view(-1).split(_CHUNK):
+            # The bit generator's own method, which is no draw of the script's.
+            up = torch.from_numpy((signs.random_raw(len(chunk)) & 1).astype(np.float32))
+            chunk.mul_(up.mul_(2 * size).add_(1 - size))
+    return values
+
+
+def chunks(values: Tensor) -> Iterator[Array]:
+    """In float64. Through the bytes, since torch's operators are slow on small tensors, and may be watched."""
+    kind = str(values.dtype).removeprefix("torch.").replace("complex64", "float32").replace("complex128", "float64")
+    flat = np.frombuffer(raw_bytes(values), dtype=kind)
+    return (flat[start : start + _CHUNK].astype(np.float64) for start in range(0, len(flat), _CHUNK))
+
+
+def norm(values: Tensor) -> float:
+    with np.errstate(all="ignore"):
+        return math.sqrt(sum(float(chunk @ chunk) for chunk in chunks(values)))
+
+
+def difference(name: str, own: Tensor, theirs: Tensor, origin: Tensor | None = None) -> Difference:
+    """Of the two tensors or, with an `origin`, of how far each has moved from it."""
+    sums = [0.0] * 5
+    origins = chunks(origin) if origin is not None else None
+    with np.errstate(all="ignore"):
+        for one, other in zip(chunks(own), chunks(theirs), strict=True):
+            # An infinity that both have, as in a mask, is no difference.
+            if not np.isfinite(size := other @ other):
+                alike = (one == other) | (np.isnan(one) & np.isnan(other))
+                one, other = (np.where(alike & ~np.isfinite(side), 0.0, side) for side in (one, other))
+                size = other @ other
+            if origins is not None:
+                start = np.nan_to_num(next(origins), posinf=0.0, neginf=0.0)
+                one, other = one - start, other - start
+            gap = one - other
+            for place, found in enumerate((gap @ gap, other @ other, one @ one, one @ other, size)):
+                sums[place] += float(found)
+    return Difference(name, math.sqrt(sums[0]), math.sqrt(sums[1]), math.sqrt(sums[2]), sums[3], math.sqrt(sums[4]))

@@ -1,0 +1,141 @@
+"""This process's instructions, where it is in them, and its report."""
+
+import atexit
+import bisect
+import json
+import os
+import pickle
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop.signals import Signal, position, thread
+from samerun._agent.recorder import ending
+from samerun._agent.recorder.recording import is_checking
+from samerun._agent.recorder.writer import Writer
+from samerun._agent.skim.session import asleep
+from samerun._core.record.schema import Status
+from samerun._core.replay import Deal, Frame, Instructions, Report
+
+told: Instructions
+report = Report()
+# The script has run to its end, and the report is about to be written.
+finishing: Signal[[]] = Signal()
+_status: Writer | None = None
+_rank = 0
+# A loader's worker is forked from a process that trains, and must not report for it.
+_trainer: int | None = None
+
+
+def rank() -> int:
+    """Also once the script has destroyed its process group."""
+    global _rank
+    if dist.is_available() and dist.is_initialized():
+        _rank = dist.get_rank()
+    return _rank
+
+
+def deals() -> list[Deal]:
+    return told.deals[rank()] if rank() < len(told.deals) else []
+
+
+def turn() -> int:
+    steps = position().steps
+    return steps - bisect.bisect_left(told.unpaired, steps)
+
+
+def in_range() -> bool:
+    now = turn()
+    return any(start <= now < stop for start, stop in told.ranges) and not asleep()
+
+
+def is_compared() -> bool:
+    return in_range() and position().steps not in told.unpaired
+
+
+def is_traced() -> bool:
+    return turn() == told.traced_turn and is_compared()
+
+
+def here(stack: Stack | None = None) -> Frame | None:
+    return next(iter(user_stack() if stack is None else stack), None)
+
+
+def note(items: list[str], text: str) -> None:
+    if text not in items:
+        items.append(text)
+
+
+def show_progress(ended: str = "", calls: int = 0) -> None:
+    """`calls` counts the work within a slow step, which would otherwise look like a hang."""
+    global _status, _trainer
+    if _trainer != os.getpid():
+        _status, _trainer = Writer(Path(told.output), "status"), os.getpid()
+    assert _status is not None
+    _status.set_status(Status(position().steps, position().backwards, batches=calls, inside="the replay", ended=ended))
+
+
+def _write(ending: Any) -> None:
+    report.rank, report.ending, report.turns = rank(), ending, turn()
+    Path(told.output, f"report-{os.getpid()}.json").write_text(json.dumps(report, default=vars))
+    show_progress(ending)
+
+
+def stop() -> NoReturn:
+    """Report, and stand still: exiting would break the collectives of ranks that are a little behind."""
+    _write("stopped")
+    if is_checking():
+        # It is skimmed, so the recorder has a status to end as well.
+        ending.stop()
+    while True:
+        threading.Event().wait()
+
+
+def give_up(reason: str) -> NoReturn:
+    report.obstacles.append(reason)
+    stop()
+
+
+def _end(crashed: bool) -> None:
+    global _trainer
+    if _trainer == os.getpid() and report.steps:
+        if not crashed:
+            finishing()
+        _write("crashed" if crashed else "finished")
+        _trainer = None
+
+
+def _ending(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """For a child process's main function: such a process runs no exit handlers."""
+    try:
+        result = call(*args, **kwargs)
+    except BaseException as error:
+        _end(crashed=not isinstance(error, SystemExit) or error.code not in (None, 0))
+        raise
+    _end(crashed=False)
+    return result
+
+
+def _before_destroying(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    rank()
+    return call(*args, **kwargs)
+
+
+def _at_exit() -> None:
+    thread.fetch = None
+    _end(crashed=hasattr(sys, "last_value"))
+
+
+def install(file: Path) -> None:
+    global told
+    told = pickle.loads(file.read_bytes())
+    atexit.register(_at_exit)
+    intercept("multiprocessing.process:BaseProcess.run", Layer.REPLAY, _ending)
+    # Ray kills its workers once this has run in them.
+    intercept("ray.train.torch.config:_shutdown_torch", Layer.REPLAY, _ending)
+    intercept("torch.distributed.distributed_c10d:destroy_process_group", Layer.REPLAY, _before_destroying)

@@ -1,0 +1,1 @@
+"""Records the state that a restart from a checkpoint must bring back."""

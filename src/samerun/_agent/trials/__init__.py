@@ -1,0 +1,1 @@
+"""The part of `trials` that runs in the script's processes."""

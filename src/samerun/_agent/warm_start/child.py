@@ -1,0 +1,113 @@
+"""Turn a fork of a parent into the process that was asked for."""
+
+import builtins
+import importlib
+import os
+import signal
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, NoReturn
+
+from samerun._agent import start
+from samerun._agent.hooks import intercept
+from samerun._agent.warm_start import interpreter
+from samerun._agent.warm_start.preload import Preloaded, is_single_threaded, shadows_loaded_module
+from samerun._core.launch.leading_imports import FRAMEWORKS, library_of
+from samerun._core.launch.python_target import python_target
+from samerun._core.launch.request import Request
+
+
+def run(request: Request, preloaded: Preloaded) -> NoReturn:
+    _enter(request)
+    target = python_target(request.argv)
+    if target is None or not request.preload or not preloaded.suits(request.preload, request.env):
+        _start_cold(request)
+    folder = str(Path.cwd() if target.is_module else Path(target.name).resolve().parent)
+    if shadows_loaded_module(folder):
+        _start_cold(request)
+    env = {**request.env, **preloaded.variables_set_by_imports()}
+    os.environ.clear()
+    os.environ.update(env)
+    sys.orig_argv = list(request.argv)
+    sys.argv = ["-m" if target.is_module else target.name, *target.arguments]
+    _forget_the_parent()
+    with intercept.together():
+        start.start()
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, folder)
+    _watch_imports(request, preloaded)
+    interpreter.run_main(target)
+
+
+def _enter(request: Request) -> None:
+    log = os.open(request.log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.chdir(request.cwd)
+
+
+def _start_cold(request: Request) -> NoReturn:
+    # The kernel confines only a lone thread. A parent with more has preloaded for a Python, which confines itself.
+    if is_single_threaded() or not request.preload:
+        start.prepare(request.argv, request.env)
+    _execute_cold(request)
+
+
+def _start_again_cold(request: Request) -> NoReturn:
+    if os.path.samestat(os.fstat(1), Path(request.log).stat()):
+        os.ftruncate(1, 0)
+    os.chdir(request.cwd)
+    _execute_cold(request)
+
+
+def _execute_cold(request: Request) -> NoReturn:
+    # Python ignores these, and that would outlast the exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(request.argv[0], request.argv, request.env)
+    except OSError as error:
+        os.write(2, os.fsencode(f"cannot start {request.argv[0]!r}: {error.strerror}\n"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _forget_the_parent() -> None:
+    """Renew what libraries take from the process at import. `random` reseeds itself at a fork."""
+    importlib.invalidate_caches()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if process := sys.modules.get("multiprocessing.process"):
+        vars(process)["ORIGINAL_DIR"] = str(Path.cwd())
+        process.current_process().authkey = os.urandom(32)
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None
+
+
+def _watch_imports(request: Request, preloaded: Preloaded) -> None:
+    """Start again, cold, if the script prepares for an import that has already happened.
+
+    The source shows most such scripts beforehand. This catches those that do it through a call.
+    """
+    awaited = {library_of(target) for target in request.preload} & {"numpy", "torch", *FRAMEWORKS}
+    env, path, pid = dict(os.environ), set(sys.path), os.getpid()
+    plain_import = builtins.__import__
+
+    def watching(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        library = name.partition(".")[0]
+        if level == 0 and library in awaited:
+            other = PathFinder.find_spec(library, [entry for entry in sys.path if entry not in path])
+            replaced = other and other.origin and other.origin != sys.modules[library].__file__
+            if os.getpid() == pid and (replaced or preloaded.depends_on_change(env, os.environ)):
+                _start_again_cold(request)
+            awaited.difference_update({library, *FRAMEWORKS.get(library, ())})
+            if library != "numpy":
+                awaited.difference_update({"numpy", "torch"})
+            if not awaited and builtins.__import__ is watching:
+                builtins.__import__ = plain_import
+        return plain_import(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = watching

@@ -1,0 +1,126 @@
+"""The libraries that a warm parent holds, and whether a given script may use them."""
+
+import collections
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from samerun._core.launch.variables import DIFFER_BY_RUN, matters_at_import
+
+# These start threads or claim a device when they are imported, and neither survives a fork.
+_UNFORKABLE = ("deepspeed", "jax", "tensorflow", "torch_xla")
+_CHECK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+class Preloaded:
+    def __init__(self) -> None:
+        self.started_with = dict(os.environ)
+        self._read: set[str] = set()
+        self._tried: set[str] = set()
+        self._failed: set[str] = set()
+
+    def load(self, targets: Iterable[str]) -> None:
+        new = [target for target in targets if target not in self._tried]
+        if not new:
+            return
+        self._tried.update(new)
+        gc.disable()
+        with _cuda_left_alone(), _noting_reads(self._read):
+            for target in new:
+                try:
+                    _import(target)
+                except (Exception, SystemExit):
+                    self._failed.add(target)
+        # Otherwise each child's first collection would walk, and so copy, the whole heap.
+        gc.freeze()
+        gc.enable()
+
+    def suits(self, targets: Iterable[str], env: Mapping[str, str]) -> bool:
+        """Whether a fork of this process is as good as a fresh one that imports `targets` under `env`."""
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        return (
+            self._failed.isdisjoint(targets)
+            and not self.depends_on_change(self.started_with, env)
+            and not any(name in sys.modules for name in _UNFORKABLE)
+            and is_single_threaded()
+            and not (cuda and cuda._is_in_bad_fork())
+        )
+
+    def depends_on_change(self, before: Mapping[str, str], after: Mapping[str, str]) -> bool:
+        changed = {name for name, _ in before.items() ^ after.items()}
+        return any(name in self._read or matters_at_import(name) for name in changed - DIFFER_BY_RUN)
+
+    def variables_set_by_imports(self) -> dict[str, str]:
+        return dict(os.environ.items() - self.started_with.items())
+
+
+def is_single_threaded() -> bool:
+    """Native threads count too, where the system lists them."""
+    return max(len(threading.enumerate()), len(list(Path("/proc/self/task").glob("*")))) == 1
+
+
+def shadows_loaded_module(folder: str) -> bool:
+    """Whether a fresh process, with `folder` first on its path, would import other code than this one holds."""
+    try:
+        names = {entry.name.partition(".")[0] for entry in Path(folder).iterdir()}
+    except OSError:
+        return False
+    for name in names & (sys.modules.keys() - {"__main__", "samerun"}):
+        spec = PathFinder.find_spec(name, [folder])
+        if spec and spec.origin and spec.origin != getattr(sys.modules[name], "__file__", spec.origin):
+            return True
+    return False
+
+
+def _import(target: str) -> None:
+    module, _, name = target.partition(":")
+    if module == "?":
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+    else:
+        __import__(module, fromlist=[name] if name else [])
+
+
+@contextlib.contextmanager
+def _cuda_left_alone() -> Iterator[None]:
+    """Frameworks ask at import whether there is a GPU, and torch's usual way to answer starts the driver."""
+    before = os.environ.get(_CHECK_WITHOUT_CUDA)
+    os.environ[_CHECK_WITHOUT_CUDA] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_CHECK_WITHOUT_CUDA]
+        else:
+            os.environ[_CHECK_WITHOUT_CUDA] = before
+
+
+@contextlib.contextmanager
+def _noting_reads(names: set[str]) -> Iterator[None]:
+    kind: Any = type(os.environ)
+    get = kind.__getitem__
+
+    by_caller: dict[tuple[str, str, int], set[str]] = collections.defaultdict(set)
+
+    def noting(environ: Any, name: str) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name in ("get", "__contains__") and caller.f_back:
+            caller = caller.f_back
+        by_caller[caller.f_code.co_filename, caller.f_code.co_name, caller.f_lineno].add(os.fsdecode(name))
+        return get(environ, name)
+
+    everything = set(os.environ)
+    kind.__getitem__ = noting
+    try:
+        yield
+    finally:
+        kind.__getitem__ = get
+        # A copy of the whole environment, as is made for a subprocess, is no interest in each variable.
+        names.update(*(read for key, read in by_caller.items() if key[1] == "getenv" or not everything <= read))

@@ -1,0 +1,12 @@
+"""The one error that users see."""
+
+from samerun._core.messages import inert
+from samerun._core.secrets import hide
+
+
+class SamerunError(Exception):
+    """samerun could not do what was asked. The message names the cause and what to do next."""
+
+    def __init__(self, message: object = "") -> None:
+        # Messages quote commands and logs, and end up in public CI logs.
+        super().__init__(inert(hide(str(message))))

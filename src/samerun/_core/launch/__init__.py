@@ -1,0 +1,1 @@
+"""What samerun and a warm parent process must agree on."""

@@ -1,0 +1,1 @@
+"""The typed, versioned record of a run. See docs/record-format.md."""

@@ -1,0 +1,1 @@
+"""Runs in samerun's own process. It never imports torch or `_agent`."""

@@ -1,0 +1,9 @@
+"""`check` for Python code, tests and notebooks. `samerun` exports what is public."""
+
+from samerun._driver.api.checker import Checker
+from samerun._driver.api.report import Report
+
+__all__ = ["Checker", "Report", "assert_same", "check"]
+
+check = Checker().check
+assert_same = Checker().assert_same

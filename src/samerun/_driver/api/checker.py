@@ -1,0 +1,115 @@
+"""From Python arguments to a check."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from samerun._core.errors import SamerunError
+from samerun._driver import checking
+from samerun._driver.api.cells import Cells
+from samerun._driver.api.report import Report
+from samerun._driver.api.shipping import function_command
+from samerun._driver.launch import Command, Launcher, parse_command, script_command
+from samerun._driver.report.wording import conclusion
+from samerun._driver.settings import Settings, load_settings
+
+Function = Callable[..., object]
+Target = str | os.PathLike[str] | Function
+
+
+class Checker:
+    """Checks that share a `launcher` import torch once between them."""
+
+    def __init__(self, launcher: Launcher | None = None) -> None:
+        self._launcher = launcher
+
+    def check(
+        self,
+        target: Target | None = None,
+        args: Sequence[object] = (),
+        *,
+        n: int | None = None,
+        reference_n: int | None = None,
+        reference: str | Function | None = None,
+        candidate: str | Function | None = None,
+        **settings: Any,
+    ) -> Report:
+        """Run a script or a function on two setups, and name why they train differently.
+
+        `target` runs with `args` on `n` processes (2 by default) and on `reference_n` (1), as under torchrun.
+        In its place, `reference` and `candidate` are each a command or a function, run once.
+        `settings` are those of the settings file, and override it. Raises SamerunError if it could not run.
+        """
+        __tracebackhide__ = True
+        chosen = load_settings(Path.cwd(), **settings)
+        _require_one_form(target, args, n, reference_n, reference, candidate)
+        with _scratch(chosen) as name:
+            cells = Cells(Path(name))
+            try:
+                if target is not None:
+                    commands = _on_ranks(target, args, (reference_n or 1, n or 2), cells)
+                else:
+                    commands = [_whole(side, cells) for side in (reference, candidate) if side is not None]
+                result = checking.check(commands[0], commands[1], chosen, launcher=self._launcher)
+            except SamerunError as error:
+                raise SamerunError(cells.renamed(str(error))) from None
+            return Report(**vars(cells.located(result)))
+
+    def assert_same(
+        self, target: Target | None = None, args: Sequence[object] = (), *, require_proof: bool = True, **options: Any
+    ) -> Report:
+        """As `check`, but raise AssertionError, with the report as its message, unless the verdict is "same".
+
+        With `require_proof=False`, "unproven" passes too.
+        """
+        __tracebackhide__ = True
+        report = self.check(target, args, require_proof=require_proof, **options)
+        if report.verdict == "different" or (report.verdict == "unproven" and require_proof):
+            codes = dict.fromkeys(finding.code for finding in report.findings if finding.severity != "note")
+            raise AssertionError(f"{report.verdict}: {', '.join(codes) or conclusion(report)}\n\n{report}")
+        return report
+
+
+def _require_one_form(target: object, args: object, n: object, reference_n: object, *sides: object) -> None:
+    for name, count in (("n", n), ("reference_n", reference_n)):
+        if count is not None and (type(count) is not int or count < 1):
+            raise SamerunError(f"`{name}` is a number of processes, 1 or more, not {count!r}.")
+    if not isinstance(args, list | tuple):
+        raise SamerunError(f"`args` is a list or tuple of arguments, not {args!r}.")
+    given = [side is not None for side in sides]
+    if not (all(given) if target is None else not any(given)):
+        raise SamerunError("Give either a script or a function, or both `reference` and `candidate`.")
+    if target is None and (args or n or reference_n):
+        raise SamerunError("`reference` and `candidate` run as they are, so they take no `args`, `n` or `reference_n`.")
+
+
+def _scratch(settings: Settings) -> "tempfile.TemporaryDirectory[str]":
+    try:
+        return tempfile.TemporaryDirectory(prefix="samerun-", dir=settings.scratch)
+    except OSError as error:
+        raise SamerunError(
+            f"Cannot make a scratch folder in {Path(error.filename).parent}: {error.strerror}."
+        ) from None
+
+
+def _on_ranks(target: Target, args: Sequence[object], counts: Sequence[int], cells: Cells) -> list[Command]:
+    if callable(target):
+        command = function_command(target, args, cells)
+        return [dataclasses.replace(command, processes=count) for count in counts]
+    if not isinstance(target, str | os.PathLike):
+        raise SamerunError(
+            f"Expected a script's path or a function, not a {type(target).__name__}. Pass `train`, not `train()`."
+        )
+    words = target.split(maxsplit=1) if isinstance(target, str) and target.startswith("-m ") else [os.fspath(target)]
+    return [script_command([*words, *map(str, args)], count) for count in counts]
+
+
+def _whole(side: str | Function, cells: Cells) -> Command:
+    if callable(side):
+        return function_command(side, (), cells)
+    if not isinstance(side, str):
+        raise SamerunError(f'`reference` and `candidate` are commands, such as "python a.py", or functions: {side!r}.')
+    return parse_command(side)

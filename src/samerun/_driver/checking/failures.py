@@ -1,0 +1,97 @@
+"""Says why a side gave nothing to judge: it crashed, hung, or never trained."""
+
+import contextlib
+import re
+import signal
+
+from samerun._core.errors import SamerunError
+from samerun._driver.checking.missing_devices import explain_missing_device
+from samerun._driver.checking.observing import Observed
+from samerun._driver.evidence.endings import first_failure, whereabouts
+from samerun._driver.records.stream import Stream
+
+_STACK_LINE = re.compile(r'File "(.+)", line (\d+) in (\S+)')
+_LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|python3\.\d+|samerun[/\\](?!demo))|^<")
+_REFUSAL = re.compile(r"Permission denied|Read-only file system|too large for defined data type|readonly database")
+_REFUSED_WRITE = (
+    "If this works without samerun, it is a write that samerun could not redirect, and refused so as to protect your "
+    "files. Let the script write that file in a folder from `tempfile.mkdtemp()`, or leave that step out for the check."
+)
+
+
+def failure(observed: Observed) -> SamerunError:
+    side = f"The {observed.setup.name} ({observed.setup.command})"
+    if observed.setup.command.ranks:
+        side += ", run as a few ranks in a simulated group (see --max-processes),"
+    if faults := observed.run.notes("fault"):
+        return SamerunError(f"{side} could not be observed: {faults[0]}.\n\n{_output(observed, 0)}")
+    if observed.watch.hung:
+        return SamerunError(_hang(side, observed))
+    if observed.failed:
+        return SamerunError(_crash(side, observed))
+    passes = max((stream.status.backwards for stream in observed.run.all_streams), default=0)
+    seen = f"it made {passes:,} backward passes, but" if passes else "it"
+    hint = (
+        "samerun does not follow weights that are updated by hand: put the update into an optimizer."
+        if passes
+        else "Check that these arguments make it train, and that it does not resume from a finished run."
+    )
+    return SamerunError(
+        f"{side} saw no training: {seen} ended without a step of a torch.optim optimizer. {hint}\n\n"
+        f"{_output(observed, 0)}".rstrip()
+    )
+
+
+def _output(observed: Observed, index: int) -> str:
+    return observed.watch.running.output(index, 30).strip("\n")
+
+
+def _hang(side: str, observed: Observed) -> str:
+    lines = [f"{side} made no progress for {observed.watch.waited:.0f} s, and was stopped."]
+    known = {stream.process.pid: stream for stream in observed.run.streams}
+    for pid, stream in known.items():
+        lines.append(f"  rank {stream.rank} {whereabouts(stream)}{_line(observed, pid) * (not stream.status.inside)}")
+    for pid in observed.watch.stacks.keys() - known.keys() if not known else ():
+        lines.append(f"  process {pid} had not begun to train{_line(observed, pid)}")
+    return "\n".join([*lines, "If it was only slow, raise --timeout."])
+
+
+def _line(observed: Observed, pid: int) -> str:
+    frames = _STACK_LINE.findall(observed.watch.stacks.get(pid, ""))
+    return next((f", at {file}:{line} in {name}" for file, line, name in frames if not _LIBRARY.search(file)), "")
+
+
+def _crash(side: str, observed: Observed) -> str:
+    codes = observed.watch.exit_codes
+    stream = first_failure(observed.run)
+    by_rank = observed.setup.command.processes is not None and not observed.setup.command.ranks
+    index = stream.rank if stream and by_rank and stream.rank < len(codes) else None
+    # A rank that died before it had a record explains its peers' broken connections.
+    recorded = {other.rank for other in observed.run.all_streams}
+    silent = [rank for rank, code in enumerate(codes) if code and rank not in recorded]
+    if stream is None or (by_rank and silent and (stream.end is None or stream.end.communicating)):
+        stream, index = None, next(iter(silent or [rank for rank, code in enumerate(codes) if code]), 0)
+    detail = _traceback(observed, stream) or _output(observed, index or 0)
+    rank = stream.rank if stream else index
+    who = f"rank {rank}" if len(codes) > 1 or observed.run.world > 1 else "it"
+    what = f"{who} {_cause(stream, codes[index or 0] if by_rank or stream is None else None)}"
+    hints = [explain_missing_device(detail), _REFUSED_WRITE if _REFUSAL.search(detail) else None]
+    return "\n\n".join(filter(None, [f"{side} failed: {what}.", detail.rstrip(), *hints]))
+
+
+def _traceback(observed: Observed, stream: Stream | None) -> str:
+    if stream is None or stream.end is None or stream.end.error == "SystemExit":
+        return ""
+    with contextlib.suppress(OSError):
+        return (observed.watch.diagnostics / f"{stream.process.pid}.traceback").read_text(errors="replace")
+    return ""
+
+
+def _cause(stream: Stream | None, code: int | None) -> str:
+    where = f"; it {whereabouts(stream)}" if stream else ""
+    if code is not None and code < 0:
+        hint = " (as the system does when memory runs out)" if -code == signal.SIGKILL else ""
+        return f"was ended by {signal.Signals(-code).name}{hint}{where}"
+    if stream is not None:
+        return whereabouts(stream)
+    return f"exited with status {code}"

@@ -1,0 +1,119 @@
+"""A check's private folder, and starting a side inside it with the sandbox and the stand-in around it."""
+
+import contextlib
+import dataclasses
+import itertools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from samerun._core.errors import SamerunError
+from samerun._core.jobs import Job, LargeGroup, Sandbox, StandIn
+from samerun._driver.launch import Command, Launcher, Running, overlays
+from samerun._driver.launch.placeholders import expand_template
+from samerun._driver.launch.ranks import has_gpu
+from samerun._driver.settings import Settings
+
+Progress = Callable[[str, float | None], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """One side of a check. Its `job`, such as remedies, goes with all its runs."""
+
+    name: str
+    command: Command
+    job: Job = dataclasses.field(default_factory=Job)
+    # The stand-in pretends GPUs from the start, not only once the script asks for one.
+    eager_gpus: bool = False
+    # Files that the script reads in place of others.
+    replaced: Mapping[Path, Path] = dataclasses.field(default_factory=dict)
+
+
+class Workspace:
+    """The folder holds the user's samples and weights, so only its owner can read it, and it is always removed."""
+
+    def __init__(self, settings: Settings, launcher: Launcher, progress: Progress | None = None) -> None:
+        self.settings = settings
+        self.progress: Progress = progress or (lambda text, share: None)
+        self.ports_clash = False
+        self._launcher = launcher
+        self._numbers = itertools.count()
+        self._started: list[tuple[Running, Path]] = []
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="samerun-", dir=settings.scratch)).resolve()
+        except OSError as error:
+            raise SamerunError(
+                f"Cannot make a scratch folder in {Path(error.filename).parent}: {error.strerror}."
+            ) from error
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for running, overlay in self._started:
+            running.stop()
+            overlays.discard(overlay)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @property
+    def side_by_side(self) -> bool:
+        """Two runs at once would compete for a GPU's memory, or for a port that the script has written into it."""
+        return not (self.ports_clash or has_gpu())
+
+    @contextlib.contextmanager
+    def changed(self, **changes: Any) -> Iterator[None]:
+        """With other settings for a while."""
+        settings = self.settings
+        self.settings = dataclasses.replace(settings, **changes)
+        try:
+            yield
+        finally:
+            self.settings = settings
+
+    def new_folder(self, name: str) -> Path:
+        folder = self.folder / "runs" / f"{next(self._numbers)}-{name}"
+        folder.mkdir(parents=True)
+        return folder
+
+    def overlay_of(self, folder: Path) -> Path:
+        return self.folder / folder.name
+
+    def start(self, setup: Setup, job: Job, folder: Path) -> Running:
+        """Each run gets an overlay of its own, so none resumes from another's checkpoint."""
+        self._clear_ended()
+        overlay = self.overlay_of(folder)
+        replaced = {**self._templates(setup.command, folder), **setup.replaced}
+        command = setup.command
+        copies = {str(path): str(copy) for path, copy in replaced.items()}
+        marker, hint = str(folder / "stand-in.json"), str(folder / "stand-in-hint.json")
+        around = Job(
+            sandbox=Sandbox(str(overlay), (str(self.folder / "runs"),), copies),
+            stand_in=StandIn(command.processes or _PRETENDED_GPUS, marker, hint, setup.eager_gpus),
+            runs_eagerly=True,
+            keeps_process_groups=True,
+            large_group=LargeGroup(list(command.ranks), str(folder)) if command.ranks else None,
+        )
+        running = self._launcher.start(command, around | setup.job | job, logs=folder / "logs")
+        self._started.append((running, overlay))
+        return running
+
+    def _clear_ended(self) -> None:
+        """What they downloaded is then in the real caches for the next run, and the rest no longer takes space."""
+        for running, overlay in [started for started in self._started if started[0].done()]:
+            running.stop()
+            overlays.discard(overlay)
+            self._started.remove((running, overlay))
+
+    def _templates(self, command: Command, folder: Path) -> dict[Path, Path]:
+        copies = {}
+        for number, template in enumerate(self.settings.templates):
+            copies[template] = folder / f"template-{number}{template.suffix}"
+            copies[template].write_bytes(expand_template(template, n=command.processes or command.n))
+        return copies
+
+
+# For a command that launches itself, which does not say how many GPUs it wants.
+_PRETENDED_GPUS = 8

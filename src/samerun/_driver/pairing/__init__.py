@@ -1,0 +1,1 @@
+"""Which steps and samples of the two sides belong together, worked out from their records."""

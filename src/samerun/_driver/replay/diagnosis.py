@@ -1,0 +1,272 @@
+"""Finds why a traced step's gradients differ, and how to neutralise that cause so that the rest can be compared."""
+
+import dataclasses
+import math
+import statistics
+from typing import Any
+
+import numpy as np
+
+from samerun._core.replay import Input, Report
+from samerun._driver.compare import noise, optimizer, short, state
+from samerun._driver.compare.localisation import localise, location
+from samerun._driver.compare.trial import Trial
+from samerun._driver.evidence.gradients import constant_scale
+from samerun._driver.pairing.plan import Plan, Unproven
+from samerun._driver.records.replayed import Gap, Parting, Replay, ReplayedStep, Topic, relative
+from samerun._driver.replay import constants
+from samerun._driver.replay.alignment import Alignment, verify
+from samerun._driver.replay.constants import Constant
+from samerun._driver.replay.draw_pairing import couples_samples
+from samerun._driver.replay.experiment import Experiment
+
+_MOST_AMENDED = 16
+_TOPICS: dict[str, Topic] = {"inputs": "input", "model": "model", "loss": "loss", "gradients": "optimizer"}
+
+
+@dataclasses.dataclass
+class Remedy:
+    """For the trials that follow."""
+
+    plan: Plan | None = None
+    changes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Diagnosis:
+    """Fills in `found`, which has the steps of the `whole` trial, from the one that traced its first difference."""
+
+    def __init__(self, experiment: Experiment, found: Replay, whole: Trial, traced: Trial) -> None:
+        self.experiment, self.found, self.whole, self.traced = experiment, found, whole, traced
+        assert traced.instructions.traced_turn is not None
+        self.turn, self.plan = traced.instructions.traced_turn, traced.plan
+        self.step: ReplayedStep = next(step for step in traced.steps if step.index == self.turn)
+
+    def run(self) -> Remedy | None:
+        found, traced = self.found, self.traced
+        found.loss_at = location(traced.candidate[0].loss_at)
+        found.rescaled = _clipping_factors(traced.candidate)
+        if causes := self._obvious():
+            found.causes = causes
+            return None
+        if doubt := next((doubt for report in (*traced.lead, *traced.candidate) for doubt in report.doubts), None):
+            raise Unproven(doubt)
+        alignment = verify(traced.lead, traced.candidate)
+        if alignment.contradicted:
+            return self._in_the_inputs(alignment)
+        if alignment.unconfirmed:
+            raise Unproven(alignment.unconfirmed)
+        self.localise(alignment)
+        if found.moved_by_redealing and not self.plan.same_layout and found.repetition == 1:
+            return Remedy(self.plan.dealt("uniform"))
+        if found.repetition != 1 and not constant_scale(found):
+            return None
+        if remedy := self._by_constants() or self._by_scale():
+            return remedy
+        self._without_a_remedy()
+        return None
+
+    def _obvious(self) -> list[Gap]:
+        """Gaps that have been seen for themselves, and that the candidate could not be spared."""
+        whole, turn = self.whole, self.turn
+        held = [gap for gap in optimizer.holdings(whole) if (gap.step or 0) <= turn]
+        tied = [Gap("ties", "", "", "", turn)] if whole.facts("ties", lambda fact: fact.turn <= turn) else []
+        # A teacher runs before the first forward pass that trains, and so before it is given the reference's values.
+        kinds = ["weight", "buffer"] if self.plan.same_layout else ["weight"]
+        used = [(rank, one) for rank, one in state.moved(whole, *kinds) if one.turn == turn]
+        stale = [state.movement(used)] if used and self._has_a_teacher() else []
+        for fact in self.traced.facts("gradients", lambda fact: fact.turn == turn):
+            return [Gap("optimizer", "this step's gradients are", fact.own[0], fact.theirs[0], turn, fact.at)]
+        return held or tied or noise.lacking_dropout(whole, turn) or optimizer.blocking(whole, turn) or stale
+
+    def _has_a_teacher(self) -> bool:
+        calls = self.whole.lead[0].model_calls.values()
+        return any(not call.trains and call.varied >= len(self.whole.steps) / 4 for call in calls)
+
+    def _in_the_inputs(self, alignment: Alignment) -> Remedy | None:
+        assert alignment.differing is not None
+        theirs, own = alignment.differing
+        self.found.parting = Parting("inputs", "", "inputs", math.inf, called_at=location(own[0].at))
+        if remedy := self._by_constants():
+            return remedy
+        if not self.plan.same_layout:
+            if couples_samples(self.traced.lead, self.traced.candidate):
+                raise Unproven(f"{alignment.contradicted}, as under mixup; turn that off for the check")
+            uniform = self.plan.dealt("uniform")
+            if self.turn in uniform.still:
+                raise Unproven(str(alignment.contradicted))
+            again = self.experiment.until(
+                self.turn, "the same few samples in every batch", uniform, traced_turn=self.turn
+            )
+            if not verify(again.lead, again.candidate).contradicted and not self._draws():
+                self._rule_out_the_noise()
+                self.found.moved_by_redealing = relative(self.step.gradients)
+                return Remedy(uniform)
+        at = location(own[0].at)
+        gap = Gap(
+            "input", "from the same samples, the model's input has", _described(own), _described(theirs), self.turn, at
+        )
+        self.found.causes = self._draws() or self._loose_state() or self._lone_call("inputs") or [gap]
+        if self.found.causes == [gap]:
+            self._rule_out_the_noise()
+        return None
+
+    def localise(self, alignment: Alignment) -> None:
+        found, traced = self.found, self.traced
+        found.loss_at = location(traced.candidate[0].loss_at)
+        if not (alignment.placed or alignment.ragged):
+            return
+        floor = relative(self.step.gradients, "floor")
+        found.parting, factors = localise(traced.lead, traced.candidate, floor, alignment.ragged)
+        found.loss_factors = [factors] if factors else None
+        if not self.plan.is_split[1] or not (found.parting or factors) or self.plan.dealing == "uniform":
+            return
+        other = self.plan.dealt("plain" if self.plan.dealing == "redealt" else "redealt")
+        deals = other.deals[1]
+        try:
+            redealt = self.experiment.candidate_again(
+                "dealing the same samples to other ranks", deals=deals, substitute=traced.instructions.substitute
+            )
+        except Unproven:
+            return
+        alignment = verify(traced.lead, redealt.candidate)
+        before, after = traced.candidate[0].sketch, redealt.candidate[0].sketch
+        aligned = (alignment.placed or alignment.ragged) and not alignment.contradicted
+        if aligned and len(before) == len(after) and any(before):
+            moved = math.dist(before, after) / math.hypot(*before)
+            found.moved_by_redealing = (
+                moved if moved > max(10 * relative(self.step.gradients, "tolerance"), 1e-4) else 0.0
+            )
+
+    def _constants(self) -> list[Constant]:
+        return constants.differing(self.traced.lead, self.traced.candidate, self.plan.same_layout)
+
+    def _by_constants(self) -> Remedy | None:
+        """Gives the candidate the reference's constants. They are the cause if the step then agrees."""
+        pairs = [pair for pair in self._constants() if pair.amendment and pair.call.phase != "after"][:_MOST_AMENDED]
+        if not pairs:
+            return None
+        amended = [*self.traced.instructions.amended, *(pair.amendment for pair in pairs)]
+        if self.experiment.last is not self.traced:
+            return None
+        try:
+            again = self.experiment.candidate_again("with the reference's constants", amended=amended, traced_turn=None)
+        except Unproven:
+            return None
+        step = next((step for step in again.steps if step.index == self.turn), None)
+        if step is None or (
+            step.gradients_differ and not relative(step.gradients) < 0.5 * relative(self.step.gradients)
+        ):
+            return None
+        # A factor of the whole loss has a name of its own.
+        if all(pair.call.phase == "loss" for pair in pairs) and constant_scale(self.found):
+            return None
+        gaps = {gap.at or gap.what: gap for gap in map(self._gap, pairs[::-1])}
+        self.found.causes = [dataclasses.replace(gap, confirmed=not step.gradients_differ) for gap in gaps.values()][
+            ::-1
+        ][:3]
+        return Remedy(changes={"amended": amended})
+
+    def _gap(self, pair: Constant) -> Gap:
+        call = pair.call
+        topic = "draw" if call.on_noise else _TOPICS.get(call.phase, "optimizer")
+        return pair.gap(topic, self.turn, f"in {short(call.module)}" if call.module.partition("/")[2] else "")
+
+    def _by_scale(self) -> Remedy | None:
+        found = self.found
+        if (scale := constant_scale(found)) is None:
+            return None
+        is_whole = all(tensor.is_multiple(scale[1][0].ratio) for tensor in self.step.gradients)
+        if is_whole and len(self.whole.differing) == len(self.whole.steps):
+            return Remedy(changes={"loss_factor": self.traced.instructions.loss_factor / _tidy(scale[0])})
+        return None
+
+    def _without_a_remedy(self) -> None:
+        found, parting = self.found, self.found.parting
+        if (found.loss_factors and found.moved_by_redealing != 0) or constant_scale(found) or found.rescaled:
+            return
+        phases = {"forward": ["model"], "backward": [] if parting and parting.module else ["loss"]}
+        wanted = phases[parting.direction] if parting else ["loss", "gradients"]
+        found.causes = self._draws() or self._loose_state() or self._other_layer() or self._lone_call(*wanted)
+        if not found.causes:
+            self._rule_out_the_noise()
+        if not found.causes and wanted == ["loss"] and not found.moved_by_redealing:
+            found.causes = [self._other_loss()]
+
+    def _other_loss(self) -> Gap:
+        _, *sides = next(turn for turn in self.traced.turns if turn.number == self.turn)
+        theirs, own = (statistics.fmean(step.loss or 0.0 for step in side) for side in sides)
+        if math.isclose(own, theirs, rel_tol=1e-4):
+            states = f"off by {relative(self.step.gradients):.2g} (relative)", "as expected"
+            return Gap("loss", "from the same outputs, the loss's gradient is", *states, self.turn, self.found.loss_at)
+        return Gap(
+            "loss", "from the same outputs, the loss is", f"{own:.5g}", f"{theirs:.5g}", self.turn, self.found.loss_at
+        )
+
+    def _draws(self) -> list[Gap]:
+        return noise.other_draws(self.whole, self.turn)
+
+    def _loose_state(self) -> list[Gap]:
+        """A tensor of the script's own that was the reference's while the steps agreed, and that the step then uses."""
+        agreed = [step for step in self.traced.steps if step.index < self.turn]
+        loose = [(rank, one) for rank, one in state.moved(self.traced, "loose") if (one.turn, rank) == (self.turn, 0)]
+        return [state.movement(loose[:1])] if agreed and len(loose) == 1 and self.plan.same_layout else []
+
+    def _other_layer(self) -> list[Gap]:
+        kinds = {traced.key: traced.kind for traced in self.traced.lead[0].traced}
+        for traced in self.traced.candidate[0].traced:
+            # A sharded module's class is made from its own.
+            if not traced.kind.endswith(kinds.get(traced.key, traced.kind)) and traced.module:
+                what = f"`{traced.module}` is"
+                return [Gap("model", what, traced.kind, kinds[traced.key], self.turn, location(traced.built_at))]
+        return []
+
+    def _lone_call(self, *phases: str) -> list[Gap]:
+        """Ranks reduce and count in ways that one process does not, so a call that one side lacks is only a hint."""
+        parting = self.found.parting
+        pairs = [pair for pair in self._constants() if pair.call.phase in phases]
+        if parting and parting.direction == "forward":
+            pairs = [pair for pair in pairs if _is_near(pair.call.module.partition("/")[2], parting.module)]
+        elif not self.plan.same_layout:
+            pairs = [pair for pair in pairs if pair.own and pair.theirs]
+        return [self._gap(pair) for pair in pairs[:1]]
+
+    def _rule_out_the_noise(self) -> None:
+        if any(
+            "keyed by sample" in item and "augmentation" not in item for item in self.traced.candidate[0].neutralised
+        ):
+            flat = self.experiment.until(self.turn, "ruling out the noise", flat_noise=True)
+            if all(step.index != self.turn for step in flat.differing):
+                raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
+
+
+def _is_near(caller: str, parted: str) -> bool:
+    """A call changes the output of its own module, and of those that this calls later."""
+    return (
+        not caller
+        or parted == caller
+        or parted.startswith(f"{caller}.")
+        or caller.startswith(f"{parted}.")
+        or not parted
+    )
+
+
+def _tidy(ratio: float) -> float:
+    """A ratio that was measured through rounding is most often a whole number, or one over it."""
+    factor = max(ratio, 1 / ratio)
+    nearest = round(factor) if math.isclose(factor, round(factor), rel_tol=1e-4) else factor
+    return nearest if ratio > 1 else 1 / nearest
+
+
+def _described(inputs: list[Input]) -> str:
+    arrays = [np.load(given.file) for given in inputs]
+    values = np.concatenate([array.reshape(-1) for array in arrays]).astype(np.float64)
+    return f"mean {values.mean():.3g} and deviation {values.std():.3g}"
+
+
+def _clipping_factors(reports: list[Report]) -> list[float] | None:
+    """Only where the ranks that changed their gradient all brought it to one norm, as clipping does."""
+    norms = [report.local_norms for report in reports]
+    if not all(len(pair) == 2 and pair[0] for pair in norms):
+        return None
+    changed = [after for before, after in norms if not math.isclose(before, after, rel_tol=1e-4)]
+    return [after / before for before, after in norms] if changed and max(changed) < 1.001 * min(changed) else None

@@ -1,0 +1,97 @@
+"""What rules are written with."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from samerun._core.findings import Finding, Location, Related, Severity
+from samerun._driver.records.replayed import Gap
+from samerun._driver.records.run import Run, Runs
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A rule lacked its evidence, which leaves its part unverified if it `blocks_proof`.
+
+    With `replay_settles`, it does not where the replay compared that part.
+    """
+
+    reason: str
+    blocks_proof: bool = True
+    replay_settles: bool = False
+
+
+Outcomes = Iterator[Finding | Unchecked]
+
+NEEDS_REFERENCE = Unchecked("it needs a reference to compare with")
+NEEDS_REPLAY = Unchecked("it needs the replay", blocks_proof=False)
+NEEDS_WHOLE_RUN = Unchecked("it needs both runs to their end, and one was not seen that far (see --max-samples)")
+NEEDS_SAMPLES = Unchecked("the samples could not be told apart")
+
+
+def advice(run: Run, plain: str, **by_framework: str) -> str:
+    """The fix in the words of the framework that drives the run."""
+    return next((by_framework[name] for name in run.frameworks if name in by_framework), plain)
+
+
+def related(*pairs: tuple[Location | None, str], besides: Location | None) -> tuple[Related, ...]:
+    taken = {(besides.file, besides.line)} if besides else set()
+    found = []
+    for location, label in pairs:
+        if location is not None and (location.file, location.line) not in taken:
+            taken.add((location.file, location.line))
+            found.append(Related(location, label))
+    return tuple(found)
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """Tensors by their names within their model."""
+    shown = ", ".join(f"`{name.rpartition('/')[2]}`" for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def side(name: str, run: Run) -> str:
+    return f"{name} ({run.describe()})"
+
+
+def named(
+    code: str,
+    gap: Gap,
+    label: str,
+    fix: str,
+    fallback: Location | None = None,
+    also: str = "takes effect here",
+    severity: Severity = "error",
+) -> Finding:
+    """A finding that gives both sides' values, and the step where they part."""
+    location = gap.at or fallback or gap.also
+    evidence: dict[str, object] = {"values": {"reference": gap.theirs, "candidate": gap.own}, "tensors": gap.names}
+    if gap.step is not None:
+        when = f"at step {gap.step + 1:,}" if gap.step >= 0 else "before the first step"
+        evidence |= {"begins": when + f", on rank {gap.rank}" * bool(gap.rank), "step": gap.step + 1}
+    if gap.confirmed is not None:
+        outcome = "agrees" if gap.confirmed else "comes nearer"
+        evidence["experiment"] = f"given the reference's value, the candidate's step {outcome}"
+    return Finding(
+        code,
+        f"{gap.what} {gap.own} here, and {gap.theirs} on the reference",
+        fix,
+        location,
+        severity,
+        label,
+        evidence,
+        related((gap.also, also), besides=location),
+    )
+
+
+def weight_at(runs: Runs, gap: Gap) -> Location | None:
+    stream = runs.candidate.first
+    return stream.location(*(stream.weights[name].site for name in gap.names if name in stream.weights))
+
+
+def step_at(runs: Runs) -> Location | None:
+    stream = runs.candidate.first
+    return stream.location(*(optimizer.step_site for optimizer in stream.optimizers.values()))

@@ -1,0 +1,69 @@
+"""The reduced gradient is a constant multiple of the reference's.
+
+Why it matters: for SGD that is another learning rate. Adam hides most of it, but clipping, weight decay and `eps` then
+act differently.
+Usual cause: a summed loss under DDP, which averages; a sum that is never divided; a division by the number of
+processes or micro-batches made twice; an `all_gather` that carries no gradient.
+Not reported: SGD with a learning rate that makes up for it exactly, which is only a note.
+"""
+
+import math
+
+from samerun._core.findings import Finding
+from samerun._driver.evidence.gradients import constant_scale, is_compensated, layers, loss_location
+from samerun._driver.evidence.schedules import pairs
+from samerun._driver.records.run import Runs
+from samerun._driver.rules import _needs
+from samerun._driver.rules._kit import NEEDS_REPLAY, Outcomes, advice, listed
+
+ORDER = 61
+PART = "step"
+NEEDS = (_needs.STEPS_AGREE,)
+IN_EVERY_ROUND = True
+EXPLAINS = ("loss-weighting", "batch-coupling", "step-mismatch")
+
+
+def check(runs: Runs) -> Outcomes:
+    replay = runs.replay
+    if replay is None or replay.status == "unproven":
+        yield NEEDS_REPLAY
+        return
+    scale, step = constant_scale(replay), replay.unexplained
+    if scale is None or step is None:
+        return
+    ratio, tensors = scale
+    factor = max(ratio, 1 / ratio)
+    everywhere = all(tensor.is_multiple(tensors[0].ratio) for tensor in step.gradients)
+    # One layer that is off by some odd factor is a fault in that layer, and not in the reduction.
+    if not everywhere and not (factor > 1.5 and math.isclose(factor, round(factor), rel_tol=1e-3)):
+        return
+    compensated = is_compensated(replay)
+    name = f"1/{factor:.4g}" if ratio < 1 else f"{ratio:.4g} times"
+    evidence: dict[str, object] = {
+        "candidate": "on the same weights and samples, it points the same way",
+        "ratio": ratio,
+    }
+    evidence["curves"] = [picture for pair in pairs(runs) for picture in pair.gradient_pictures()][:2]
+    if not everywhere:
+        evidence["which"] = listed([tensor.name for tensor in tensors])
+    if step.unclipped_ratio:
+        evidence["clipping"] = "measured before clipping, which hides it in part"
+    yield Finding(
+        "gradient-scale",
+        f"the gradient is {name} {'of ' * (ratio < 1)}the reference's"
+        + (f" in step {step.index + 1:,}" if step is not replay.steps[0] else "")
+        + (", and the learning rate makes up for it" if compensated else ""),
+        severity="note" if compensated else "error",
+        location=loss_location(runs),
+        label="is scaled differently from the reference's",
+        evidence={**evidence, "layers": layers(step.gradients)},
+        fix=f"{'multiply' if ratio < 1 else 'divide'} the loss by {factor:.4g}; "
+        + advice(
+            runs.candidate,
+            "DDP averages over ranks and `all_reduce` sums, so take a mean on each rank and divide once; "
+            "gather features with `torch.distributed.nn.all_gather`, which carries gradients",
+            accelerate="`accelerator.backward` divides by the accumulation steps, and DDP by the processes, already",
+            trainer="a loss that is divided by `num_items_in_batch` must be multiplied by the number of processes",
+            lightning="Lightning divides by `accumulate_grad_batches`, and DDP by the processes, already",
+        ),
+    )

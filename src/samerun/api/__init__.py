@@ -1,9 +1,0 @@
-"""`check` for Python code, tests and notebooks. `samerun` exports what is public."""
-
-from samerun.api.checker import Checker
-from samerun.api.report import Report
-
-__all__ = ["Checker", "Report", "assert_same", "check"]
-
-check = Checker().check
-assert_same = Checker().assert_same

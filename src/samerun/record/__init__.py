@@ -1,1 +1,0 @@
-"""The typed, versioned record of a run, and its files. See docs/record-format.md."""
