@@ -86,6 +86,7 @@ def test_fifty_steps_end_with_the_same_weights_at_one_two_and_four_processes(tra
     assert apart(alone, train(NOISY, "reseeded", n=1)[0][0]) > 1e-2
     for part in ("dropout masks", "`randn_like` at train.py", "fused kernel", "data pipeline"):
         assert part in said
+    assert "left alone" not in said
 
     assert checking.run_fixed(script_command(["train.py"], 1)) == 0
     printed = capfd.readouterr()

@@ -176,6 +176,12 @@ class Book:
             self.keep_the_generator()
         if self._start is not None and not self._open and self._is_untouched():
             torch.default_generator.set_state(self._start)
+            # The generator will pass their old bookmarks again, at other draws.
+            moved = set(map(id, self._journal))
+            self._in_this_step, self._in_any_step = (
+                {occasion: known for occasion, known in filed.items() if id(known) not in moved}
+                for filed in (self._in_this_step, self._in_any_step)
+            )
             for taken in self._journal:
                 taken.ran_plainly = False
                 self._file(generators.next_number(torch.default_generator), taken)

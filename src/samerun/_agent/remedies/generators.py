@@ -49,7 +49,9 @@ def next_number(generator: Any) -> int:
         return int(original(torch.Tensor.random_)(empty, generator=generator))
     if isinstance(generator, random.Random):
         return generator.getrandbits(63)
-    return int.from_bytes(generator.bytes(7), "little")
+    first, second = (getattr(generator, "bit_generator", None) or generator._bit_generator).random_raw(2)
+    # A Mersenne Twister gives 32 bits at a time.
+    return (int(first) << 31 ^ int(second)) % 2**63
 
 
 @contextlib.contextmanager
