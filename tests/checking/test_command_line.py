@@ -54,6 +54,8 @@ def test_a_finding_is_exit_1_until_a_comment_accepts_it_and_report_needs_no_torc
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     (tmp_path / "scratch").mkdir()
     (tmp_path / "train.py").write_text("import time\nprint('started', flush=True)\ntime.sleep(600)")
+    # A shell's background job ignores the signal, and passes that on unless a handler is set.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([*SAMERUN, "check", "--scratch", "scratch", "-n", "2", "train.py"], cwd=tmp_path)
     while sum("started" in log.read_text() for log in tmp_path.rglob("*.log")) < 3:
         assert process.poll() is None

@@ -56,9 +56,9 @@ def test_nothing_outlives_samerun(number, write, until, alive, tmp_path):
         folder = pathlib.Path({str(tmp_path)!r})
         with Launcher() as launcher:
             importing = script_command([{write("later.py", "def main(): import torch")!r}], 1)
-            launcher.start(importing, {{}}, logs=folder / "importing", env={{"PYTHONPATH": str(folder / "library")}})
-            running = launcher.start(script_command([{write("stubborn.py", STUBBORN)!r}], 1), {{}}, logs=folder)
-            while len(running.output(0).split()) < 4:
+            launcher.start(importing, Job(), logs=folder / "importing", env={{"PYTHONPATH": str(folder / "library")}})
+            running = launcher.start(script_command([{write("stubborn.py", STUBBORN)!r}], 1), Job(), logs=folder)
+            while len(running.output(0).split()) < 4 and not running.done():
                 time.sleep(0.02)
             print("ready", flush=True)
             time.sleep(600)

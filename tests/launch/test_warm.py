@@ -156,11 +156,11 @@ def test_parents_are_bounded_and_a_retired_one_still_serves(run, write, bare_pyt
     assert not any(map(alive, parents))
 
 
-def test_the_job_starts_once_before_the_script(run, write, bare_python, tmp_path):
-    write("jobs/greeting.py", "def install(options): print(options['text'])")
-    command = Command((bare_python, write("train.py", f"import torch; print({IS_WARM})")), {"PYTHONPATH": "jobs"})
-    for text in ("one", "two"):
-        assert run(command, {"greeting": {"text": text}}, cwd=tmp_path).output(0) == f"{text}\nTrue"
+def test_each_fork_starts_its_own_job_once_before_the_script(run, write, bare_python, tmp_path):
+    script = write("train.py", f"import random, torch; random.seed(0); print(random.random(), {IS_WARM})")
+    outputs = [run(Command((bare_python, script), {}), Job(reseed=seed)).output(0).split() for seed in (1, 2, 1)]
+    assert outputs[0] == outputs[2] != outputs[1]
+    assert [warm for _, warm in outputs] == ["True"] * 3
 
 
 @pytest.mark.parametrize(

@@ -138,9 +138,8 @@ def run(launcher: Launcher, source: str, *, pinned: bool) -> Outcome:
 
 def _witnessed(source: str, folder: str, pinned: bool) -> str:
     """After the imports, so that a warm parent can still make them, and on their line, so that no line moves."""
-    imports = itertools.takewhile(
-        lambda node: isinstance(node, ast.Import | ast.ImportFrom), ast.parse(source).body[1:]
-    )
+    statements = [node for node in ast.parse(source).body if not isinstance(getattr(node, "value", None), ast.Constant)]
+    imports = itertools.takewhile(lambda node: isinstance(node, ast.Import | ast.ImportFrom), statements)
     lines, last = source.split("\n"), max(node.end_lineno for node in imports) - 1
     lines[last] += (
         f"; __import__('importlib').import_module('mutation.witness').install({folder!r}, __file__, {pinned})"

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from samerun._core.jobs import Job
 from samerun._driver.launch import parse_command
 from samerun._driver.trials.executors import make_executor
 from samerun._driver.trials.metrics import Metric
@@ -191,14 +192,14 @@ def test_a_template_takes_the_seed_and_the_number_of_processes(trials):
 
 
 def test_a_setup_s_job_is_installed_and_keeps_its_runs_apart(project):
-    Path("extra.py").write_text("def install(options):\n    print('bonus', options['size'])")
-    command = parse_command(f"PYTHONPATH={project} python -c pass")
-    setups = [Setup("fixed", command, {"extra": {"size": size}}) for size in (1, 2)]
+    Path("bonus.py").write_text("import random\nrandom.seed(0)\nprint('bonus', random.random())")
+    setups = [Setup("fixed", parse_command("python bonus.py"), Job(reseed=seed)) for seed in (1, 2)]
     with Runner(Metric("bonus"), make_executor(setups)) as runner:
         outcomes = [runner.run(setups[index], 7) for index in (0, 1, 0)]
         with Runner(Metric("bonus"), make_executor(setups)) as other, pytest.raises(Exception, match="another study"):
             other.run(setups[0], 7)
-    assert [(run.value, run.stored) for run in outcomes] == [(1, False), (2, False), (1, True)]
+    assert [run.stored for run in outcomes] == [False, False, True]
+    assert outcomes[0].value == outcomes[2].value != outcomes[1].value
     (outcomes[0].folder / "run.json").write_text(json.dumps({"seconds": "damaged"}))
     with Runner(Metric("bonus"), make_executor(setups)) as runner:
         assert not runner.run(setups[0], 7).stored

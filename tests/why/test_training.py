@@ -64,11 +64,11 @@ def test_the_command_states_its_cost_and_explains_a_grown_batch(warm_launcher, m
 
 
 def test_a_remedy_that_cannot_act_is_not_measured_as_harmless(warm_launcher):
-    # No batch size gives two processes a global batch of 3. Without `set_epoch`, both sides repeat their order.
-    Path("train.py").write_text(SCRIPT.replace("for x in loader:", "for x in (x for _ in range(2) for x in loader):"))
+    # No batch size gives two processes a global batch of 3. With one seed, they draw the same masks.
+    Path("train.py").write_text(SCRIPT.replace("model(x) - 1", "model(torch.nn.functional.dropout(x)) - 1"))
     sides = [Setup(name, script_command(["train.py", "3"], n)) for name, n in (("reference", 1), ("candidate", 2))]
     diagnosis = diagnose(*sides, Settings(replay=False), warm_launcher, lambda text, share: None)
-    assert [(cause.name, cause.is_on_both_sides) for cause in diagnosis.causes] == [("repeated-order", True)]
+    assert [(cause.name, cause.is_on_both_sides) for cause in diagnosis.causes] == [("shared-noise", False)]
     assert [(c.name, c.obstacle) for c in diagnosis.others] == [
         ("global-batch-changed", "its remedy did not remove it")
     ]
