@@ -17,7 +17,8 @@ from torch.optim import lr_scheduler as lr
 
 from samerun import guard
 from samerun._core.errors import SamerunError
-from samerun.guard import board, fingerprints
+from samerun._tensors import fingerprints
+from samerun.guard import board
 from samerun.guard.schedule import ScheduleCheck
 
 
@@ -165,7 +166,7 @@ def test_bad_input_is_named(options, message):
 def test_rows_of_any_type_are_told_apart():
     for dtype in (torch.bfloat16, torch.int64, torch.bool):
         for column in (torch.tensor([0, 1, 0]), torch.tensor([[0, 1, 0]]).T, torch.tensor([[0, 1, 0]] * 2).T):
-            size, rows = fingerprints.batch_rows({"x": [column.to(dtype)], "name": "a", "count": torch.tensor(3)})
+            size, rows = fingerprints.of_rows({"x": [column.to(dtype)], "name": "a", "count": torch.tensor(3)})
             assert size == 3
             assert rows[0] == rows[2] != rows[1]
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy import stats
 
 from samerun._core.errors import SamerunError
-from samerun.invariant import hashing, keyed
+from samerun._tensors import hashing, keyed
 
 IDS = torch.tensor([3, 2**63 - 1, 0, 2**32 + 3])
 DRAWS = {

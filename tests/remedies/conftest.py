@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 import textwrap
@@ -7,6 +8,7 @@ import pytest
 
 from samerun._core.jobs import Job, Remedies
 from samerun._core.remedies import read_notes
+from samerun._driver.fix import remedy_plans
 from samerun._driver.launch import script_command
 
 
@@ -16,12 +18,12 @@ def train(warm_launcher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     numbers = itertools.count()
 
-    def run(source, *args, n=2, cured=True, job=None, like=None, **options):
-        options = json.loads((like / "remedies.json").read_text()) if like else options
+    def run(source, *args, n=2, cured=True, job=None, like=None, plan=None):
+        plan = remedy_plans.load(like / "remedies.json") if like else plan or Remedies()
         (tmp_path / "train.py").write_text(textwrap.dedent(source))
         logs = tmp_path / f"logs-{next(numbers)}"
         (logs / "notes").mkdir(parents=True)
-        remedies = Job(remedies=Remedies(**options, notes=str(logs / "notes")) if cured else None)
+        remedies = Job(remedies=dataclasses.replace(plan, notes=str(logs / "notes")) if cured else None)
         running = warm_launcher.start(script_command(["train.py", *args], n), remedies | (job or Job()), logs=logs)
         deadline = time.monotonic() + 600
         while not running.done() and not any(running.exit_codes()) and time.monotonic() < deadline:

@@ -7,7 +7,7 @@ import pytest
 from verdicts import alarms, assert_clean, assert_same
 
 from samerun._core.jobs import Job, Recording
-from samerun._driver.fix.remedy_plans import _thinned, options_like, remedy_options
+from samerun._driver.fix.remedy_plans import _thinned, plan_for, plan_like
 from samerun._driver.records.reader import read_run
 from samerun._driver.records.run import Runs
 
@@ -110,7 +110,7 @@ def test_an_order_is_only_reshuffled_against_a_reference_that_does(check_script,
 
     (tmp_path / "record").mkdir()
     train(SCRIPT, "order", n=1, cured=False, job=Job(recording=Recording(str(tmp_path / "record"))))
-    assert "set_epoch` is called" in train(SCRIPT, "order", **options_like(read_run(tmp_path / "record")))[1]
+    assert "set_epoch` is called" in train(SCRIPT, "order", plan=plan_like(read_run(tmp_path / "record")))[1]
 
 
 def test_without_a_reference_only_known_replicas_are_changed(train):
@@ -127,12 +127,12 @@ def test_like_a_record(train, tmp_path):
     faults = ("init", "unsynced", "sum", "warmup")
     (tmp_path / "record").mkdir()
     (alone,), _ = train(SCRIPT, *faults, n=1, cured=False, job=Job(recording=Recording(str(tmp_path / "record"))))
-    options = options_like(read_run(tmp_path / "record"))
-    for rank in train(SCRIPT, *faults, **options)[0]:
+    plan = plan_like(read_run(tmp_path / "record"))
+    for rank in train(SCRIPT, *faults, plan=plan)[0]:
         assert rank["rates"] == pytest.approx(alone["rates"])
         assert apart(alone, rank) < 1e-5
-    del options["measured"]["schedule"][0]["points"][8:]
-    (longer, _), said = train(SCRIPT, "dropout", "sum", **options)
+    del plan.measured.schedule[0].points[8:]
+    (longer, _), said = train(SCRIPT, "dropout", "sum", plan=plan)
     assert "not measured and not changed" in said
     assert "longer than the recorded one" in said
     assert longer["rates"][-1] < longer["rates"][7] / 10
@@ -145,7 +145,7 @@ def test_each_cause_can_be_undone_alone(check_script, train, tmp_path):
     runs = Runs(*(read_run(tmp_path / "kept" / side) for side in ("candidate", "reference")))
 
     def undoing(*undone):
-        (result, _), said = train(SCRIPT, *faults, **remedy_options(runs, undone))
+        (result, _), said = train(SCRIPT, *faults, plan=plan_for(runs, undone))
         assert ("dropout" in said) == ("shared-noise" in undone)
         rates = result["rates"]
         return result, len(rates), pytest.approx((rates.index(max(rates)) + 1) / len(rates), abs=0.07)
@@ -153,7 +153,7 @@ def test_each_cause_can_be_undone_alone(check_script, train, tmp_path):
     assert undoing("shared-noise")[1:] == (16, 0.5)
     assert undoing("global-batch-changed")[1:] == (32, 0.5)
     assert undoing("warmup-share")[1:] == (16, 0.25)
-    (alone,), _ = train(SCRIPT, *faults, n=1, **remedy_options(runs, codes, "reference"))
+    (alone,), _ = train(SCRIPT, *faults, n=1, plan=plan_for(runs, codes, "reference"))
     assert apart(alone, undoing(*codes)[0]) < 1e-5
     assert_clean(check_script(SCRIPT, *faults, replay=False, fix=True))
 

@@ -112,16 +112,16 @@ def test_like_names_what_is_wrong_with_its_folder(tmp_path):
 
 RESTARTED = """
     import json, time, torch.distributed as dist
-    from samerun._agent.remedies import replicas
+    from samerun._tensors import exchange
 
     dist.init_process_group("gloo")
     rank, answers = dist.get_rank(), []
     for attempt, late in enumerate((None, 0, 1)):
         # What new workers would know, in the store that their launcher has kept.
-        replicas._compared.clear()
+        exchange._compared.clear()
         time.sleep(0.3 * (rank == late))
-        answers.append(replicas.compare("weights", {7: rank * (attempt % 2), 8: attempt}))
-        answers.append(replicas.from_first_rank("seed", 10 * attempt + rank))
+        answers.append(exchange.compare("weights", {7: rank * (attempt % 2), 8: attempt}, [0, 1]))
+        answers.append(exchange.from_first_rank("seed", 10 * attempt + rank))
         dist.barrier()
     print("RESULT", json.dumps(answers), flush=True)
     dist.destroy_process_group()

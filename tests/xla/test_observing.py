@@ -76,7 +76,7 @@ def test_keyed_numbers_are_the_same_as_on_the_cpu():
     import torch
     import torch_xla
 
-    from samerun.invariant import keyed
+    from samerun._tensors import keyed
 
     samples = torch.arange(5)
     for draw, bounds in ((keyed.uniform, ()), (keyed.integers, (0, 1000))):

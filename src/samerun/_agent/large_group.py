@@ -16,10 +16,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import FileStore, HashStore, _register_comm_hook
 from torch.distributed.constants import default_pg_timeout
 
-from samerun._agent.hooks.frames import user_stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept, together
 from samerun._agent.loop.signals import position
 from samerun._agent.recorder.recording import recorder
+from samerun._agent.user_code import user_stack
 from samerun._core.jobs import LargeGroup
 
 _C10D = "torch.distributed.distributed_c10d"

@@ -57,10 +57,13 @@ class StandIn:
 @dataclass(frozen=True)
 class Remedies:
     codes: tuple[str, ...] = remedies.SAFE
-    measured: dict[str, Any] = field(default_factory=dict)
+    measured: remedies.Measured = field(default_factory=remedies.Measured)
     # What was changed is written into this folder, and printed unless `quiet`.
     notes: str | None = None
     quiet: bool = False
+
+    def measuring(self, **changes: Any) -> "Remedies":
+        return dataclasses.replace(self, measured=dataclasses.replace(self.measured, **changes))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """How a check is run and judged: the defaults, under the project's settings file, under flags."""
 
 import difflib
-import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, get_args, get_type_hints
+
+import msgspec
 
 from samerun._core.errors import SamerunError
 from samerun._core.jobs import Arithmetic
@@ -18,27 +19,48 @@ else:
     import tomli as tomllib
 
 
+_FINITE = sys.float_info.max
+
+# Each description completes "... must be".
+_Switch = Annotated[bool, msgspec.Meta(description="true or false, without quotes")]
+_Count = Annotated[int, msgspec.Meta(ge=0, description="a whole number, 0 or more")]
+_Positive = Annotated[int, msgspec.Meta(ge=1, description="a whole number, 1 or more")]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=_FINITE, description="a number of seconds, 0 or more")]
+_Patience = Annotated[float, msgspec.Meta(gt=0, le=_FINITE, description="a number of seconds above 0")]
+_Precision = Annotated[Arithmetic, msgspec.Meta(description="one of " + ", ".join(get_args(Arithmetic)))]
+_Codes = Annotated[tuple[str, ...], msgspec.Meta(description='a list such as ["shared-noise"]')]
+_Place = Annotated[Path, msgspec.Meta(description="a path")]
+_Places = Annotated[tuple[Path, ...], msgspec.Meta(description='a list such as ["config.yaml"]')]
+
+
 @dataclass(frozen=True)
 class Settings:
     """`max_samples` is per side, and 0 lifts the limit. `timeout` counts seconds without progress."""
 
-    accept: tuple[str, ...] = ()
-    max_samples: int = 20_000
-    train_seconds: float = 60
-    skim_seconds: float = 420
-    max_processes: int | None = None
-    timeout: float = 300
-    replay: bool = True
-    replay_steps: int = 3
-    require_proof: bool = True
-    fix: bool = False
-    precision: Arithmetic | None = None
-    templates: tuple[Path, ...] = ()
-    scratch: Path | None = None
-    diff: bool = False
-    repro: Path | None = None
-    resume_at: int | None = None
-    keep: Path | None = None
+    accept: _Codes = ()
+    max_samples: _Count = 20_000
+    train_seconds: _Seconds = 60
+    skim_seconds: _Seconds = 420
+    max_processes: _Positive | None = None
+    timeout: _Patience = 300
+    replay: _Switch = True
+    replay_steps: _Positive = 3
+    require_proof: _Switch = True
+    fix: _Switch = False
+    precision: _Precision | None = None
+    templates: _Places = ()
+    scratch: _Place | None = None
+    diff: _Switch = False
+    repro: _Place | None = None
+    resume_at: _Positive | None = None
+    keep: _Place | None = None
+
+
+# A value that is given is never None.
+_KINDS = {
+    name: get_args(hint)[0] if type(None) in get_args(hint) else hint
+    for name, hint in get_type_hints(Settings, include_extras=True).items()
+}
 
 
 def load_settings(folder: Path, **flags: Any) -> Settings:
@@ -71,46 +93,6 @@ def require_known_code(code: str, prefix: str = "") -> None:
         raise SamerunError(f"{prefix}{code!r} is not a finding code. {advice}")
 
 
-class _Kind(NamedTuple):
-    description: str
-    fits: Callable[[Any], bool]
-
-
-def _whole_number(least: int) -> _Kind:
-    return _Kind(f"a whole number, {least} or more", lambda value: type(value) is int and value >= least)
-
-
-def _list_of(item: _Kind, example: str) -> _Kind:
-    return _Kind(
-        f"a list such as {example}", lambda value: isinstance(value, list | tuple) and all(map(item.fits, value))
-    )
-
-
-_SWITCH = _Kind("true or false, without quotes", lambda value: isinstance(value, bool))
-_CODE = _Kind("a finding code", lambda value: isinstance(value, str))
-_PATH = _Kind("a path", lambda value: isinstance(value, str | Path) and value != "" and "\0" not in str(value))
-_SECONDS = _Kind("a number of seconds, 0 or more", lambda value: type(value) in (int, float) and 0 <= value < math.inf)
-_KINDS = {
-    "accept": _list_of(_CODE, '["shared-noise"]'),
-    "max_samples": _whole_number(0),
-    "train_seconds": _SECONDS,
-    "skim_seconds": _SECONDS,
-    "max_processes": _whole_number(1),
-    "timeout": _Kind("a number of seconds above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf),
-    "replay": _SWITCH,
-    "replay_steps": _whole_number(1),
-    "require_proof": _SWITCH,
-    "fix": _SWITCH,
-    "precision": _Kind("one of " + ", ".join(get_args(Arithmetic)), lambda value: value in get_args(Arithmetic)),
-    "templates": _list_of(_PATH, '["config.yaml"]'),
-    "scratch": _PATH,
-    "diff": _SWITCH,
-    "repro": _PATH,
-    "resume_at": _whole_number(1),
-    "keep": _PATH,
-}
-
-
 def _field_name(key: str, prefix: str) -> str:
     name = key.replace("-", "_")
     if name not in _KINDS:
@@ -121,23 +103,21 @@ def _field_name(key: str, prefix: str) -> str:
 
 
 def _converted(name: str, value: Any, origin: str, base: Path) -> Any:
-    kind = _KINDS[name]
-    if not kind.fits(value):
-        raise SamerunError(f"{origin} must be {kind.description}, not {value!r}.")
-    if name == "accept":
-        for code in value:
-            require_known_code(code, f"{origin}: ")
-        return tuple(value)
-    if name == "templates":
-        return tuple(_path(item, origin, base) for item in value)
-    return _path(value, origin, base) if kind is _PATH else value
+    def as_path(_: type, given: Any) -> Path:
+        if not isinstance(given, str | Path) or given == "" or "\0" in str(given):
+            raise TypeError
+        try:
+            return base / Path(given).expanduser()
+        except RuntimeError:
+            raise SamerunError(f"{origin}: {str(given)!r} starts with a home folder that does not exist.") from None
 
-
-def _path(value: str | Path, origin: str, base: Path) -> Path:
     try:
-        return base / Path(value).expanduser()
-    except RuntimeError:
-        raise SamerunError(f"{origin}: {str(value)!r} starts with a home folder that does not exist.") from None
+        converted = msgspec.convert(value, _KINDS[name], dec_hook=as_path)
+    except msgspec.ValidationError:
+        raise SamerunError(f"{origin} must be {get_args(_KINDS[name])[1].description}, not {value!r}.") from None
+    for code in converted if name == "accept" else ():
+        require_known_code(code, f"{origin}: ")
+    return converted
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:

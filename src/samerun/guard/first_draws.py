@@ -10,15 +10,10 @@ import torch
 from torch import Tensor, nn, overrides
 from torch.utils._device import DeviceContext
 
-from samerun.guard.fingerprints import generator_state
+from samerun._tensors import fingerprints, sample_axis
+from samerun._tensors.random_operators import LAYERS, NOISE
 
-# These draw for an activation, whose batch is on one of its first two axes and may be merged with another.
-_LAYERS = {"dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
-_LAYERS |= {"scaled_dot_product_attention", "multi_head_attention_forward", "gumbel_softmax", "rrelu"}
-_LAYERS |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
-_NOISE = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "normal", "bernoulli", "poisson"}
-_NOISE |= {"multinomial", "normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
-_RANDOM = _LAYERS | _NOISE
+_RANDOM = LAYERS | NOISE
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
@@ -31,7 +26,7 @@ class Draw:
 
     def is_per_sample(self, batch_sizes: set[int], weight_shapes: set[tuple[int, ...]]) -> bool:
         if self.is_layer:
-            return any(length % size == 0 for length in self.shape[:2] for size in batch_sizes)
+            return any(sample_axis.may_lead(self.shape, size) for size in batch_sizes)
         # A vector as long as the batch may as well be indices into a shard, or one number per layer.
         return len(self.shape) > 1 and self.shape[0] in batch_sizes and self.shape not in weight_shapes
 
@@ -72,11 +67,11 @@ class DrawWatcher(overrides.TorchFunctionMode):
         given = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         before = _state(name, given, kwargs)
         result = func(*args, **kwargs)
-        drawn = given if name in _LAYERS else result
+        drawn = given if name in LAYERS else result
         if before is not None and isinstance(drawn, Tensor) and before != _state(name, given, kwargs):
             site = f"{name} at {_caller(sys._getframe(1))}"
             shape = () if drawn.is_nested else tuple(drawn.shape)
-            self._draws.setdefault((site, shape), Draw(site, before, shape, name in _LAYERS))
+            self._draws.setdefault((site, shape), Draw(site, before, shape, name in LAYERS))
         return result
 
     def _before_module(self, module: nn.Module, _: Any) -> None:
@@ -112,7 +107,9 @@ def _state(name: str, given: Tensor | None, kwargs: dict[str, Any]) -> str | Non
         return None
     try:
         device = kwargs.get("device", None if given is None else given.device)
-        return generator_state(torch.device("cpu" if device is None else device), kwargs.get("generator"))
+        return fingerprints.of_device_generator(
+            torch.device("cpu" if device is None else device), kwargs.get("generator")
+        )
     except Exception:
         return None
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samerun.guard import fingerprints
+from samerun._tensors import fingerprints
 from samerun.guard.first_draws import Draw, DrawWatcher, is_compiled
 
 NOISE_STEPS = 3
@@ -52,7 +52,7 @@ class Observer:
 
     def see(self, batch: Any) -> None:
         try:
-            size, rows = fingerprints.batch_rows(batch)
+            size, rows = fingerprints.of_rows(batch)
         except Exception:
             # An input that cannot be read counts as unseen, which is reported.
             return
@@ -86,7 +86,7 @@ class Observer:
             return
         self.see((args, kwargs))
         if self._is_compiled and (parameter := next(module.parameters(), None)) is not None:
-            self._state_at_input = parameter.device, fingerprints.generator_state(parameter.device)
+            self._state_at_input = parameter.device, fingerprints.of_device_generator(parameter.device)
 
     def _after_forward(self, module: nn.Module, *_: Any) -> None:
         """Of a compiled model, all that shows is that it has dropout and used the generator."""
@@ -94,7 +94,7 @@ class Observer:
             return
         (device, state), self._state_at_input = self._state_at_input, None
         has_dropout = any(isinstance(part, _DROPOUTS) and part.training and part.p > 0 for part in module.modules())
-        if has_dropout and state is not None and state != fingerprints.generator_state(device):
+        if has_dropout and state is not None and state != fingerprints.of_device_generator(device):
             self._compiled_draws.append(Draw("dropout in the compiled model", state, tuple(self._sizes), True))
 
 

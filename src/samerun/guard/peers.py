@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from samerun._tensors import exchange
 from samerun.guard.board import Board
 
 # Guards on one group find each other by the order in which they were made.
@@ -24,7 +25,7 @@ def replica_group(model: nn.Module) -> "dist.ProcessGroup | None":
 
 def obstacle(model: nn.Module, group: "dist.ProcessGroup | None") -> str | None:
     """Why ranks cannot be compared, in a job that has several."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not exchange.has_group():
         launched = os.environ.get("WORLD_SIZE", "1")
         return None if launched == "1" else f"WORLD_SIZE is {launched}, but this process is in no process group"
     meshes = {parameter.device_mesh for parameter in model.parameters() if hasattr(parameter, "device_mesh")}
@@ -36,12 +37,12 @@ def obstacle(model: nn.Module, group: "dist.ProcessGroup | None") -> str | None:
 
 def open_board(group: "dist.ProcessGroup | None") -> Board | None:
     """None for a process without peers."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) < 2:
+    if not exchange.has_group() or dist.get_world_size(group) < 2:
         return None
     group = group or dist.group.WORLD
     assert group is not None
     _made[name := group.group_name] += 1
     prefix = f"samerun-guard/{group.size()}/{_made[name]}"
-    board = Board(dist.distributed_c10d._get_process_group_store(group), prefix, group.rank(), group.size())
+    board = Board(exchange.store_of(group), prefix, group.rank(), group.size())
     board.exchange()
     return board

@@ -1,85 +1,25 @@
 """Whether a learning-rate schedule fits the run, from its length and the pace at which it is really stepped."""
 
-import copy
 import itertools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from torch.optim import lr_scheduler
-
+from samerun._tensors import schedulers
 from samerun.guard.faults import Fault
 
 _MISFIT = 1.5
-
-
-@dataclass(frozen=True)
-class Horizon:
-    """The position at which a schedule has decayed. `is_final` if it is of no use past that."""
-
-    position: int
-    is_final: bool
-
-
-def horizon(scheduler: Any, limit: float) -> Horizon | None:
-    """None for a schedule with no end: a constant, a step decay, restarts, or a kind that is not known here."""
-    if isinstance(scheduler, lr_scheduler.OneCycleLR):
-        return Horizon(scheduler.total_steps, True)
-    if isinstance(scheduler, lr_scheduler.CosineAnnealingLR):
-        # Going on into the next period is a known way to get a cyclic schedule.
-        return Horizon(scheduler.T_max, False)
-    if isinstance(scheduler, lr_scheduler.PolynomialLR):
-        return Horizon(scheduler.total_iters, True)
-    if isinstance(scheduler, lr_scheduler.LinearLR) and scheduler.end_factor < scheduler.start_factor:
-        return Horizon(scheduler.total_iters, scheduler.end_factor == 0)
-    if isinstance(scheduler, lr_scheduler.SequentialLR) and (last := horizon(scheduler._schedulers[-1], limit)):
-        return Horizon(last.position + max(scheduler._milestones, default=0), last.is_final)
-    if isinstance(scheduler, lr_scheduler.LambdaLR):
-        try:
-            # A callable object may keep a state.
-            return _search(copy.copy(scheduler.lr_lambdas[0]), limit)
-        except Exception:
-            return None
-    return None
-
-
-def _search(factor: Callable[[int], float], limit: float) -> Horizon | None:
-    """Where a smooth decay first reaches its lowest value, if that is before `limit`."""
-
-    def value(position: int) -> float:
-        try:
-            return float(factor(position))
-        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
-            return float("nan")
-
-    positions = sorted({round(1.02**power) for power in range(math.ceil(math.log(limit, 1.02)))})
-    values = [value(position) for position in positions]
-    peak = next((index for index, (now, then) in enumerate(itertools.pairwise(values)) if then < now), len(values))
-    end = peak
-    while end + 1 < len(values) and 0 < values[end] > values[end + 1]:
-        end += 1
-    # A step decay has too few slopes. One that only nears zero goes on for ever, or until it underflows.
-    if end - peak < 4 or end + 1 == len(values) or 0 < values[end - 3] < 1e-6 * values[peak]:
-        return None
-    restarts = values[end + 1] - values[end] > 0.1 * values[peak]
-    if restarts or values[end] > 0.5 * values[peak]:
-        return None
-    return Horizon(positions[end], is_final=not any(later > 0 for later in values[end:]))
 
 
 class ScheduleCheck:
     """Follows the scheduler until its pace is known, and then judges once."""
 
     def __init__(self, scheduler: Any, total_steps: int, processes: int) -> None:
-        # Accelerate wraps it.
-        self._scheduler = getattr(scheduler, "scheduler", scheduler)
+        self._scheduler = schedulers.unwrapped(scheduler)
         self._total_steps, self._processes = total_steps, processes
         self._moves: list[tuple[int, float]] = []
         self._done = False
 
     def after_step(self, step: int) -> Fault | None:
-        position = getattr(self._scheduler, "last_epoch", None)
+        position = schedulers.ticks(self._scheduler)
         if self._done or position is None or (self._moves and position == self._moves[-1][1]):
             return None
         self._moves.append((step, position))
@@ -95,7 +35,7 @@ class ScheduleCheck:
         if pace <= 0:
             return None
         causes = {"the number of processes": self._processes, "the scheduler's pace": max(pace, 1 / pace)}
-        end = horizon(self._scheduler, limit=2 * self._total_steps * pace * max(causes.values()))
+        end = schedulers.horizon(self._scheduler, limit=2 * self._total_steps * pace * max(causes.values()))
         if end is None:
             return None
         steps = end.position / pace

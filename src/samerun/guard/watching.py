@@ -12,7 +12,8 @@ from torch import nn
 
 from samerun._core.errors import SamerunError
 from samerun._core.messages import drop_unwritten
-from samerun.guard import fingerprints, peers
+from samerun._tensors import fingerprints, schedulers
+from samerun.guard import peers
 from samerun.guard.comparison import Comparison, Summary
 from samerun.guard.faults import UNCHECKED, Action, Fault, GuardWarning, check_options
 from samerun.guard.observer import BATCH_STEPS, NOISE_STEPS, Observer
@@ -47,16 +48,14 @@ def watch(
             raise SamerunError(f"{name} must be a positive number of optimizer steps, not {steps}")
     if scheduler is not None and total_steps is None:
         raise SamerunError("to check the scheduler, watch() needs total_steps: the optimizer steps that the run takes")
-    if innermost(optimizer) is None:
+    if _hookable(optimizer) is None:
         raise SamerunError(f"watch() needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
     return Guard(model, optimizer, scheduler, total_steps, steps_per_epoch or 0, on_fault, ignore, group)
 
 
-def innermost(optimizer: Any) -> torch.optim.Optimizer | None:
-    """The optimizer under a framework's wrappers, which steps only when the weights change."""
-    while (inner := getattr(optimizer, "optimizer", None)) is not None and inner is not optimizer:
-        optimizer = inner
-    return optimizer if hasattr(optimizer, "_optimizer_step_post_hooks") else None
+def _hookable(optimizer: Any) -> torch.optim.Optimizer | None:
+    inner = schedulers.innermost(optimizer)
+    return inner if hasattr(inner, "_optimizer_step_post_hooks") else None
 
 
 @dataclass
@@ -96,13 +95,13 @@ class Guard:
         self._is_active = False
         self._board = self._observer = None
         group = group or peers.replica_group(model)
-        if (inner := innermost(optimizer)) is None:
+        if (inner := _hookable(optimizer)) is None:
             self._skip(f"anything: {type(optimizer).__name__} takes no hooks")
             return
         if reason := peers.obstacle(model, group):
             self._skip(f"the ranks against each other: {reason}")
         elif board := peers.open_board(group):
-            self._start = fingerprints.weights(model)
+            self._start = fingerprints.of_weights(model)
             self._board, self._observer = board, Observer(model, hook_inputs)
             ranks = [dist.get_global_rank(group, rank) if group else rank for rank in (board.rank, board.peer)]
             self._comparison = Comparison((ranks[0], ranks[1]), known_replicas=group is not None)
@@ -154,8 +153,8 @@ class Guard:
         assert watched.model is not None
         step = self._step + 1
         if self._board is not None and (step in _EARLY_CHECKS or step % _CHECK_EVERY == 0):
-            rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-            self._summary = {"step": step, "weights": fingerprints.weights(watched.model), "rates": rates}
+            rates = schedulers.rates_of(optimizer)
+            self._summary = {"step": step, "weights": fingerprints.of_weights(watched.model), "rates": rates}
             if step == 1:
                 self._summary["start"] = self._start
         return []

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from samerun._core.errors import SamerunError
+from samerun._tensors.hashing import mix
 from samerun.invariant import streams
-from samerun.invariant.hashing import mix
 
 Site = tuple[int, str]
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from samerun._core.errors import SamerunError
+from samerun._tensors.hashing import mix
 from samerun.invariant import streams
-from samerun.invariant.hashing import mix
 from samerun.invariant.replicas import Replicas
 from samerun.invariant.sampler import Deal, Sampler, require_counts, steps_per_epoch
 from samerun.invariant.step import Step

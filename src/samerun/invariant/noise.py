@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from samerun._core.errors import SamerunError
-from samerun.invariant import keyed, streams
+from samerun._tensors import keyed
+from samerun._tensors.keyed import Device
+from samerun.invariant import streams
 from samerun.invariant.context import next_draw
-from samerun.invariant.keyed import Device
 
 
 class Dropout(nn.Module):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samerun._core.errors import SamerunError
+from samerun._tensors import exchange
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Replicas:
 
     @classmethod
     def of(cls, group: "dist.ProcessGroup | None") -> "Replicas":
-        if dist.is_available() and dist.is_initialized():
+        if exchange.has_group():
             return cls(dist.get_rank(group), dist.get_world_size(group), group)
         launched = os.environ.get("WORLD_SIZE", "1")
         if launched.isdigit() and int(launched) > 1:
@@ -31,18 +32,10 @@ class Replicas:
         return cls()
 
     def sum(self, value: Tensor) -> Tensor:
-        if self.size == 1:
-            return value
-        on_gpu_only = value.device.type == "cpu" and dist.get_backend(self.group) == "nccl"
-        total = value.to("cuda" if on_gpu_only else value.device, copy=True).contiguous()
-        dist.all_reduce(total, group=self.group)
-        return total.to(value.device)
+        return exchange.summed(value, self.group) if self.size > 1 else value
 
     def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+        return exchange.gathered(value, self.group) if self.size > 1 else [value]
 
     def share(self, losses: Tensor, total: Tensor | float) -> Tensor:
         """The loss whose gradient, once averaged over the processes, is that of the global sum over `total`."""

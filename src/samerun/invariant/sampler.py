@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from samerun._core.errors import SamerunError
-from samerun.invariant import hashing
+from samerun._tensors import hashing
 
 
 @dataclass(frozen=True)

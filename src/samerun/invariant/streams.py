@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from samerun._core.errors import SamerunError
-from samerun.invariant.hashing import mix
+from samerun._tensors.hashing import mix
 
 _root: int | None = None
 _modules = itertools.count(1)

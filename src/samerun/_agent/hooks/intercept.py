@@ -11,6 +11,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +25,7 @@ class Layer(enum.IntEnum):
     """From the script's side to the library's."""
 
     SKIM = enum.auto()
-    PROBE = enum.auto()
+    RECORDER = enum.auto()
     REPLAY = enum.auto()
     REMEDY = enum.auto()
     PRECISION = enum.auto()
@@ -48,6 +49,15 @@ class Chain:
         self.entry = entry
 
 
+@dataclass
+class Request:
+    """`layer` is the first that asked for the target."""
+
+    layer: Layer
+    is_attached: bool = False
+
+
+requests: dict[str, Request] = {}
 # By the id of the wrapper, which is kept alive beside its chain.
 _chains: dict[int, tuple[Call, Chain]] = {}
 _replaced: dict[int, Call] = {}
@@ -57,10 +67,27 @@ _batches_open = 0
 def intercept(target: str, layer: Layer, handler: Handler) -> None:
     """Put `handler` around "package.module:function" or "package.module:Class.method".
 
-    It takes effect when that module is imported. A target that this version of the library lacks is left out.
+    It takes effect when that module is imported. A target that the module lacks stays unattached in `requests`.
     """
     module, _, path = target.partition(":")
-    when_imported(module, lambda loaded: _attach(loaded, path, layer, handler))
+    request = requests.setdefault(target, Request(layer))
+
+    def attach(loaded: ModuleType) -> None:
+        if found := resolve(loaded, path):
+            _attach(*found, layer, handler)
+            request.is_attached = True
+
+    when_imported(module, attach)
+
+
+def resolve(module: ModuleType, path: str) -> tuple[Any, str, Any] | None:
+    """The target's owner, its name there, and what it is now."""
+    *parents, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, parents, module)
+        return owner, name, inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+    except AttributeError:
+        return None
 
 
 def original(function: Call) -> Call:
@@ -80,13 +107,7 @@ def together() -> Iterator[None]:
         _rebind_aliases()
 
 
-def _attach(module: ModuleType, path: str, layer: Layer, handler: Handler) -> None:
-    *parents, name = path.split(".")
-    try:
-        owner = functools.reduce(getattr, parents, module)
-        current = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
-    except AttributeError:
-        return
+def _attach(owner: Any, name: str, current: Any, layer: Layer, handler: Handler) -> None:
     descriptor = type(current) if isinstance(current, staticmethod | classmethod) else None
     function = current.__func__ if descriptor else current
     inherited = isinstance(owner, type) and name not in vars(owner)

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 from types import CodeType, FunctionType
 
-from samerun._agent.hooks.frames import Frame, Stack, is_users_file
+from samerun._agent.user_code import Frame, Stack, is_users_file
 
 
 def of_variable(codes: tuple[CodeType, ...], name: str) -> Stack:

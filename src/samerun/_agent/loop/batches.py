@@ -14,9 +14,10 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from samerun._agent.hooks.frames import Stack, user_stack
 from samerun._agent.loop.signals import PerReplica, Signal, contained, position
-from samerun._agent.loop.tensors import tensors_in
+from samerun._agent.user_code import Stack, user_stack
+from samerun._tensors.access import tensors_in
+from samerun._tensors.sample_axis import rows_of
 
 Use = Literal["waiting", "evaluated", "forwarded", "trained"]
 _LONGEST_QUEUE = 4096
@@ -118,12 +119,6 @@ class Batch:
 delivered: Signal[[Batch]] = Signal()
 trained: Signal[[Batch]] = Signal()
 evaluated: Signal[[Batch]] = Signal()
-
-
-def rows_of(tensors: list[Tensor]) -> list[Tensor]:
-    """Those that share the first one's leading axis."""
-    shaped = [tensor for tensor in tensors if tensor.dim() and not tensor.is_nested]
-    return [tensor for tensor in shaped if len(tensor) == len(shaped[0])]
 
 
 class Feed:

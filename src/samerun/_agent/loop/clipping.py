@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop.signals import Signal, position
 
@@ -40,8 +41,7 @@ def _by_value(call: Call, /, parameters: Any, clip_value: Any, *args: Any, **kwa
 
 
 def install() -> None:
-    intercept("torch.nn.utils.clip_grad:clip_grad_norm_", Layer.PROBE, _by_norm)
-    intercept("torch.nn.utils.clip_grad:_clip_grads_with_norm_", Layer.PROBE, _with_norm)
-    intercept("torch.nn.utils.clip_grad:clip_grad_value_", Layer.PROBE, _by_value)
-    # Importing torch_xla replaces the function.
-    intercept("torch_xla._patched_functions:clip_grad_norm_", Layer.PROBE, _by_norm)
+    for target in manifest.CLIPPING_BY_NORM:
+        intercept(target, Layer.RECORDER, _by_norm)
+    intercept("torch.nn.utils.clip_grad:_clip_grads_with_norm_", Layer.RECORDER, _with_norm)
+    intercept("torch.nn.utils.clip_grad:clip_grad_value_", Layer.RECORDER, _by_value)

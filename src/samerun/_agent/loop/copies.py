@@ -7,9 +7,9 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from samerun._agent.loop import lazy
+from samerun._agent.frameworks import xla
 from samerun._agent.loop.heap import storage_of
-from samerun._agent.loop.tensors import is_distributed, is_readable, local, strided
+from samerun._tensors.access import is_distributed, is_readable, local, strided
 
 # Fewer may be a batch that happens to have the shapes of a layer.
 _FEWEST_OF_A_PART = 4
@@ -73,8 +73,7 @@ def _aligned(copy: list[Tensor], weights: list[Tensor]) -> bool:
     shapes = {tensor.shape for tensor in chosen}
     weights = [tensor for tensor in weights if tensor.shape in shapes]
     samples = [strided(local(tensor), _SAMPLED_VALUES) for tensor in (*chosen, *weights)]
-    if any(map(lazy.is_lazy, samples)):
-        lazy.compute(samples)
+    xla.compute(samples)
     units = [torch.nn.functional.normalize(sample.cpu().double(), dim=0, eps=1e-300) for sample in samples]
     total, count = 0.0, 0
     for tensor, own in zip(chosen, units, strict=False):

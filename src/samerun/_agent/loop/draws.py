@@ -18,40 +18,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from samerun._agent.emulation import gpu
-from samerun._agent.hooks.frames import is_standard_library
 from samerun._agent.hooks.imports import when_imported
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import generators
 from samerun._agent.loop.signals import position, thread
-
-Kind = Literal["dropout", "noise", "choice", "permutation"]
-
-_DROPOUT = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
-_TORCH: dict[Kind, dict[str, str]] = {
-    "dropout": {
-        "torch.nn.functional:": f"{_DROPOUT} scaled_dot_product_attention",
-        "torch._VF:": "lstm gru rnn_tanh rnn_relu",
-    },
-    "noise": {
-        "torch:": "rand randn rand_like randn_like normal bernoulli poisson multinomial binomial _standard_gamma "
-        "_sample_dirichlet",
-        "torch:Tensor.": "uniform_ normal_ bernoulli_ bernoulli multinomial exponential_ cauchy_ log_normal_ "
-        "geometric_",
-    },
-    "choice": {"torch:": "randint randint_like", "torch:Tensor.": "random_"},
-    "permutation": {"torch:": "randperm"},
-}
-_NUMPY: dict[Kind, str] = {
-    "noise": "rand randn random random_sample uniform normal standard_normal beta binomial poisson exponential gamma "
-    "laplace lognormal dirichlet multinomial multivariate_normal gumbel logistic geometric triangular",
-    "choice": "randint integers choice",
-    "permutation": "permutation permuted shuffle",
-}
-_PYTHON: dict[Kind, str] = {
-    "noise": "random uniform gauss normalvariate betavariate expovariate gammavariate triangular",
-    "choice": "randint randrange choice choices",
-    "permutation": "shuffle sample",
-}
+from samerun._agent.user_code import is_standard_library
+from samerun._tensors import random_operators
+from samerun._tensors.random_operators import Kind
 
 
 @dataclass
@@ -112,7 +85,7 @@ def dropout_rate(draw: Draw) -> float:
     """Zero where the call drops nothing, as in evaluation."""
     if draw.name == "scaled_dot_product_attention":
         return float(draw.argument(4, "dropout_p", 0.0))
-    if draw.name in _DROPOUT:
+    if draw.name in random_operators.PLAIN_DROPOUT:
         return float(draw.argument(1, "p", 0.5)) if draw.argument(2, "training", "alpha" not in draw.name) else 0.0
     place = recurrent_rate_place(draw)
     layers, rate, training = draw.args[place - 1 : place + 2]
@@ -187,8 +160,7 @@ def _followed_class(base: type) -> Any:
 
     methods: dict[str, Any] = {
         name: _method(_handler("numpy", name, kind), getattr(base, name))
-        for kind, names in _NUMPY.items()
-        for name in names.split()
+        for name, kind in random_operators.NUMPY.items()
         if hasattr(base, name)
     }
     methods["__init__"] = _method(_new_generator, base.__init__)  # type: ignore[misc]
@@ -201,9 +173,9 @@ def _method(handler: Call, function: Call) -> Call:
 
 
 def _follow_numpy(module: ModuleType) -> None:
-    for kind, names in _NUMPY.items():
-        for name in names.split():
-            intercept(f"numpy.random:{name}", Layer.PROBE, _handler("numpy", name, kind, module.mtrand._rand))
+    for name in random_operators.NUMPY_FUNCTIONS:
+        handler = _handler("numpy", name, random_operators.NUMPY[name], module.mtrand._rand)
+        intercept(f"numpy.random:{name}", Layer.RECORDER, handler)
     plain = module.Generator
     for name in ("Generator", "RandomState"):
         followed = _followed_class(getattr(module, name))
@@ -215,18 +187,15 @@ def _follow_numpy(module: ModuleType) -> None:
         made = call(*args, **kwargs)
         return module.Generator(made.bit_generator) if type(made) is plain else made
 
-    intercept("numpy.random:default_rng", Layer.PROBE, default_rng)
+    intercept("numpy.random:default_rng", Layer.RECORDER, default_rng)
 
 
 def install() -> None:
     generators.install()
-    for kind, owners in _TORCH.items():
-        for owner, names in owners.items():
-            for name in names.split():
-                intercept(owner + name, Layer.PROBE, _handler("torch", name, kind))
-    for kind, names in _PYTHON.items():
-        for name in names.split():
-            intercept(f"random:{name}", Layer.PROBE, _handler("python", name, kind, random._inst))
-            intercept(f"random:Random.{name}", Layer.PROBE, _handler("python", name, kind))
-    intercept("random:Random.seed", Layer.PROBE, _new_generator)
+    for target, (name, kind) in random_operators.WRAPPED.items():
+        intercept(target, Layer.RECORDER, _handler("torch", name, kind))
+    for name, kind in random_operators.PYTHON.items():
+        intercept(f"random:{name}", Layer.RECORDER, _handler("python", name, kind, random._inst))
+        intercept(f"random:Random.{name}", Layer.RECORDER, _handler("python", name, kind))
+    intercept("random:Random.seed", Layer.RECORDER, _new_generator)
     when_imported("numpy.random", _follow_numpy)

@@ -14,12 +14,15 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent import frameworks
+from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop.signals import thread
-from samerun._agent.loop.tensors import raw_bytes
+from samerun._agent.user_code import Stack, user_stack
+from samerun._tensors import fingerprints
 
-_XLA = "xla"
+_XLA = xla.DEVICE
+_RESEEDING = frameworks.every(lambda one: one.reseeding_functions)
 _MOST_SEEDS = 16
 _MOST_STATES = 64
 
@@ -51,13 +54,11 @@ def torch_generator(explicit: Any, device: torch.device) -> Any:
 def state_digest(generator: Any) -> int:
     """Equal where two generators are about to give the same numbers. Runs nothing on a device."""
     if isinstance(generator, torch.Generator):
-        state = generator.get_state()
-        # A CPU generator's state opens with its seed, which plays no part in drawing.
-        return zlib.crc32(raw_bytes(state)[8 if generator.device.type == "cpu" else 0 :])
+        return fingerprints.of_generator(generator)
     if isinstance(generator, random.Random):
         return hash(generator.getstate()[1]) & 0xFFFFFFFF
     if generator is _XLA:
-        return zlib.crc32(str(sys.modules["torch_xla"]._XLAC._xla_get_rng_seed("")).encode())
+        return zlib.crc32(str(xla.generator_state()).encode())
     bits = getattr(generator, "bit_generator", None) or generator._bit_generator
     inner = bits.state["state"]
     return zlib.crc32(b"".join(v.tobytes() if hasattr(v, "tobytes") else str(v).encode() for v in inner.values()))
@@ -84,9 +85,9 @@ def note_seeding() -> None:
 
 
 def _is_reset() -> bool:
-    """Lightning sets the script's seed again inside `fit`. The line that chose the seed is the one to show."""
+    """A framework may set the script's seed again. The line that chose the seed is the one to show."""
     callers = itertools.islice(traceback.walk_stack(sys._getframe()), 16)
-    return any(frame.f_code.co_name == "reset_seed" for frame, _ in callers)
+    return any(frame.f_code.co_name in _RESEEDING for frame, _ in callers)
 
 
 def _seeding(*kinds: str) -> Callable[..., Any]:
@@ -120,8 +121,8 @@ def _follow_state(kind: str, getter: str, setter: str) -> None:
             _streams[kind] = next((copy.copy(stream) for known, stream in reversed(saved) if known is state), None)
         return call(*args, **kwargs)
 
-    intercept(getter, Layer.PROBE, get)
-    intercept(setter, Layer.PROBE, put)
+    intercept(getter, Layer.RECORDER, get)
+    intercept(setter, Layer.RECORDER, put)
 
 
 def install() -> None:
@@ -131,9 +132,9 @@ def install() -> None:
     _follow_state("python", "random:getstate", "random:setstate")
     # Importing the compiler puts a wrapper of its own under the first name.
     for target in ("torch:manual_seed", "torch.random:manual_seed"):
-        intercept(target, Layer.PROBE, _seeding("cpu", "cuda", "mps"))
-    intercept("torch.cuda.random:manual_seed", Layer.PROBE, _seeding("cuda"))
-    intercept("torch.cuda.random:manual_seed_all", Layer.PROBE, _seeding("cuda"))
-    intercept("torch_xla.core.xla_model:set_rng_state", Layer.PROBE, _seeding(_XLA))
-    intercept("numpy.random:seed", Layer.PROBE, _seeding("numpy"))
-    intercept("random:seed", Layer.PROBE, _seeding("python"))
+        intercept(target, Layer.RECORDER, _seeding("cpu", "cuda", "mps"))
+    intercept("torch.cuda.random:manual_seed", Layer.RECORDER, _seeding("cuda"))
+    intercept("torch.cuda.random:manual_seed_all", Layer.RECORDER, _seeding("cuda"))
+    intercept(xla.SEEDING_THE_DEVICE, Layer.RECORDER, _seeding(_XLA))
+    intercept("numpy.random:seed", Layer.RECORDER, _seeding("numpy"))
+    intercept("random:seed", Layer.RECORDER, _seeding("python"))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from samerun._agent.loop.tensors import is_distributed
+from samerun._tensors.access import is_distributed
 
 T = TypeVar("T")
 Table = dict[Any, Any] | list[Any] | tuple[Any, ...]

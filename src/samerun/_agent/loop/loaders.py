@@ -1,6 +1,7 @@
 """Follows DataLoaders: their passes, and each fetch, in loader workers too."""
 
 import collections
+import functools
 import numbers
 import sys
 import weakref
@@ -9,15 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun._agent.hooks.frames import is_users, user_stack
+from samerun._agent import frameworks
+from samerun._agent.frameworks.base import Framework
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop.batches import Batch, Pass, feed, rows_of
+from samerun._agent.loop.batches import Batch, Pass, feed
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import PerReplica, Signal, contained, thread
-from samerun._agent.loop.tensors import tensors_in
+from samerun._agent.user_code import is_users, user_stack
+from samerun._tensors.access import tensors_in
+from samerun._tensors.sample_axis import rows_of
 
 
 @dataclass
@@ -73,6 +77,8 @@ collating: Signal[[Fetch, Any]] = Signal()
 collation: Collation | None = None
 
 _SETTINGS = frozenset(vars(DataLoader(())))  # type: ignore[arg-type]
+_DATASET_WRAPPERS = frameworks.every(lambda one: one.dataset_wrappers)
+_LOADING_MODULES = frameworks.every(lambda one: one.loading_modules)
 _built_at = WeakIdKeyDictionary()
 _sources: ByIdentity[Pass | _Outer] = ByIdentity()
 _outers: PerReplica[list[_Outer]] = PerReplica(list)
@@ -88,7 +94,11 @@ def _build(call: Call, loader: Any, /, *args: Any, **kwargs: Any) -> None:
 
 def _dataset_of(loader: Any) -> Any:
     dataset = loader.dataset
-    return dataset.dataset if type(dataset).__name__ == "IterableDatasetShard" else dataset
+    return dataset.dataset if type(dataset).__name__ in _DATASET_WRAPPERS else dataset
+
+
+def is_a_frameworks(sampler_or_dataset: Any) -> bool:
+    return type(sampler_or_dataset).__module__ in _LOADING_MODULES
 
 
 def _called_by_user() -> bool:
@@ -208,6 +218,14 @@ def samplers_of(loader: Any) -> Iterator[Any]:
             pending.extend(found for found in inner if found is not None)
 
 
+def behind_subsets(dataset: Any, indices: list[int] | None = None) -> tuple[Any, list[int] | None]:
+    """The data set that a split was taken from, and the indices there."""
+    while isinstance(dataset, Subset):
+        indices = indices and [int(dataset.indices[index]) for index in indices]
+        dataset = dataset.dataset
+    return dataset, indices
+
+
 def _own(iterator: Any) -> Call:
     function: Call = iterator._collate_fn.function
     return function
@@ -223,10 +241,10 @@ def _deliver(source: Pass, fetch: Fetch | None, data: Any) -> None:
     feed().deliver(batch, data)
 
 
-def _iterate_outer(call: Call, loader: Any, /) -> Iterator[Any]:
+def _iterate_outer(framework: Framework, call: Call, loader: Any, /) -> Iterator[Any]:
     inner = call(loader)
-    dispatched = type(loader).__name__ == "DataLoaderDispatcher" and loader.state.num_processes > 1
-    outer = _Outer(_begin(getattr(loader, "base_dataloader", loader), inner, dispatched))
+    base, dispatched = framework.inner_loader(loader)
+    outer = _Outer(_begin(base, inner, dispatched))
     while True:
         feed().asking(outer.source)
         _outers().append(outer)
@@ -245,11 +263,12 @@ def _iterate_outer(call: Call, loader: Any, /) -> Iterator[Any]:
 
 def install() -> None:
     loader, fetch = "torch.utils.data.dataloader", "torch.utils.data._utils.fetch"
-    intercept(f"{loader}:DataLoader.__init__", Layer.PROBE, _build)
-    intercept(f"{loader}:_BaseDataLoaderIter.__init__", Layer.PROBE, _start_iterator)
-    intercept(f"{loader}:_BaseDataLoaderIter._reset", Layer.PROBE, _restart_iterator)
-    intercept(f"{loader}:_BaseDataLoaderIter.__next__", Layer.PROBE, _next)
-    intercept(f"{fetch}:_MapDatasetFetcher.fetch", Layer.PROBE, _fetch)
-    intercept(f"{fetch}:_IterableDatasetFetcher.fetch", Layer.PROBE, _fetch)
-    intercept("accelerate.data_loader:DataLoaderShard.__iter__", Layer.PROBE, _iterate_outer)
-    intercept("accelerate.data_loader:DataLoaderDispatcher.__iter__", Layer.PROBE, _iterate_outer)
+    intercept(f"{loader}:DataLoader.__init__", Layer.RECORDER, _build)
+    intercept(f"{loader}:_BaseDataLoaderIter.__init__", Layer.RECORDER, _start_iterator)
+    intercept(f"{loader}:_BaseDataLoaderIter._reset", Layer.RECORDER, _restart_iterator)
+    intercept(f"{loader}:_BaseDataLoaderIter.__next__", Layer.RECORDER, _next)
+    intercept(f"{fetch}:_MapDatasetFetcher.fetch", Layer.RECORDER, _fetch)
+    intercept(f"{fetch}:_IterableDatasetFetcher.fetch", Layer.RECORDER, _fetch)
+    for framework in frameworks.ALL:
+        for target in framework.reading_ahead:
+            intercept(target, Layer.RECORDER, functools.partial(_iterate_outer, framework))

@@ -13,21 +13,24 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop.heap import ancestry
 from samerun._agent.loop.identity import ByIdentity, by_class
 from samerun._agent.loop.signals import PerReplica, position, thread
+from samerun._agent.user_code import Stack, user_stack
 
 # Class name -> the attribute that holds what it wraps. By name, so that nothing is imported for it.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
-    "DeepSpeedEngine": "module",
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
-    "_FabricModule": "_forward_module",
+    **{name: attribute for framework in frameworks.ALL for name, attribute in framework.wrappers.items()},
 }
+_TRANSPARENT = frozenset({*_WRAPPERS, *frameworks.every(lambda one: one.uncalled_modules)})
+_METRICS = frozenset(frameworks.every(lambda one: one.metrics))
 WRAPPED_ATTRIBUTES = frozenset(_WRAPPERS.values())
 _GONE = nn.Module()
 _MOST_KEPT_VALUES = 1 << 25
@@ -141,8 +144,13 @@ def births() -> int:
 
 @by_class
 def is_transparent(kind: type) -> bool:
-    """Whether calls of this class depend on the setup: Lightning only calls its module under DDP."""
-    return any(base.__name__ in _WRAPPERS or base.__name__ == "LightningModule" for base in kind.__mro__)
+    """Whether calls of this class depend on the setup."""
+    return any(base.__name__ in _TRANSPARENT for base in kind.__mro__)
+
+
+def is_metric(kind: type) -> bool:
+    """Such a module counts up for a report, and takes no part in training."""
+    return not _METRICS.isdisjoint(ancestry(kind))
 
 
 @by_class
@@ -260,7 +268,7 @@ def _register_parameter(call: Call, module: nn.Module, /, name: str, param: Any)
 
 
 def install() -> None:
-    intercept("torch.nn:Module.__init__", Layer.PROBE, _born)
+    intercept("torch.nn:Module.__init__", Layer.RECORDER, _born)
     # A deep copy or an unpickled module never runs __init__.
-    intercept("torch.nn:Module.__setstate__", Layer.PROBE, _born)
-    intercept("torch.nn:Module.register_parameter", Layer.PROBE, _register_parameter)
+    intercept("torch.nn:Module.__setstate__", Layer.RECORDER, _born)
+    intercept("torch.nn:Module.register_parameter", Layer.RECORDER, _register_parameter)

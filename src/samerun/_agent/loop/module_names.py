@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from samerun._agent.loop import heap, models
+from samerun._agent.loop import models
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import position
 
@@ -112,8 +112,7 @@ def _trains(root: nn.Module, held: Collection[int]) -> bool:
 
 
 def _parts(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Without torchmetrics' modules, which count up for a report and take no part in training."""
     parts = list(models.walk(root))
-    metrics = [part for _, part in parts if "torchmetrics:Metric" in heap.ancestry(type(part))]
+    metrics = [part for _, part in parts if models.is_metric(type(part))]
     left_out = {id(inner) for metric in metrics for _, inner in models.walk(metric)}
     return [(name, part) for name, part in parts if id(part) not in left_out]

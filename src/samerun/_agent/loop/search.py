@@ -12,9 +12,11 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from samerun._agent.hooks.frames import Stack, is_standard_library, is_users, is_users_file
+from samerun._agent import frameworks
+from samerun._agent.frameworks import xla
 from samerun._agent.loop import assignments, heap, models
 from samerun._agent.loop.heap import Key, Nth
+from samerun._agent.user_code import Stack, is_standard_library, is_users, is_users_file
 
 _MOST_OBJECTS = 20_000
 _DEEPEST = 8
@@ -25,13 +27,13 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _NOT_SEARCHED = frozenset(
     {
         *("torch:Dataset", "torch:DataLoader", "torch:Sampler", "torch:_BaseDataLoaderIter", "torch:Optimizer"),
-        *("torch:LRScheduler", "datasets:Dataset", "datasets:IterableDataset", "datasets:DatasetDict"),
-        *("transformers:PreTrainedTokenizerBase", "accelerate:DataLoaderStateMixin", "torchmetrics:Metric"),
+        "torch:LRScheduler",
+        *frameworks.every(lambda one: (*one.data_holders, *one.metrics)),
     }
 )
-_TRAINERS = frozenset({"accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "transformers"})
-_CALLBACKS = frozenset({"Callback", "TrainerCallback"})
-_OPAQUE_PACKAGES = frozenset({"numpy", "pandas", "samerun", "torch", "torch_xla"})
+_TRAINERS = frameworks.every(lambda one: one.packages if one.holds_the_model else ())
+_CALLBACKS = frozenset(frameworks.every(lambda one: one.callbacks))
+_OPAQUE_PACKAGES = frozenset({"numpy", "pandas", "samerun", "torch", xla.PACKAGE})
 _PLAIN_HOLDERS = (types.SimpleNamespace, types.MethodType, functools.partial)
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
 _WRAPPER_PREFIX = re.compile(rf"(?<![^.])({'|'.join(sorted(models.WRAPPED_ATTRIBUTES))})\.")
@@ -224,7 +226,7 @@ class Search:
 
 
 def _state_of(optimizer: Any) -> list[Tensor]:
-    """Accelerate, Lightning and ZeroRedundancyOptimizer each keep the real optimizer in an attribute."""
+    """Frameworks' wrappers and ZeroRedundancyOptimizer keep the real optimizer in an attribute."""
     tables = [heap.follow(optimizer, (*inner, "state")) for inner in ((), ("optimizer",), ("_optimizer",), ("optim",))]
     states = [own for table in tables for _, own in heap.entries(table)]
     return [value for own in states for _, value in heap.entries(own) if heap.is_tensor(value)]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 
 P = ParamSpec("P")
@@ -97,4 +98,4 @@ def _enter_replica(call: Call, device: str, /) -> Any:
 
 
 def install() -> None:
-    intercept("torch_xla:_XLAC._xla_set_default_device", Layer.PROBE, _enter_replica)
+    intercept(xla.ENTERING_A_REPLICA, Layer.RECORDER, _enter_replica)

@@ -10,13 +10,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samerun._agent.hooks.frames import Stack
 from samerun._agent.loop import batches, heap, models, steps
 from samerun._agent.loop.copies import Shapes, groups_of, points_along
 from samerun._agent.loop.module_names import Census, holds_tensors, parameters_of
 from samerun._agent.loop.search import Follower, Found, Search, Way, extended
 from samerun._agent.loop.signals import PerReplica, position
-from samerun._agent.loop.tensors import is_readable
+from samerun._agent.user_code import Stack
+from samerun._tensors.access import is_readable
 
 Kind = Literal["buffer", "weight", "copy", "scale", "loose"]
 

@@ -10,12 +10,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun._agent.hooks.frames import Stack, user_stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop.batches import feed
 from samerun._agent.loop.models import Model, is_replica, is_transparent, model_of
 from samerun._agent.loop.signals import Signal, contained, position, thread
-from samerun._agent.loop.tensors import tensors_in
+from samerun._agent.user_code import Stack, user_stack
+from samerun._tensors.access import tensors_in
 
 
 @dataclass
@@ -54,10 +54,6 @@ def optimizer_built_at(optimizer: Optimizer) -> Stack:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def rates_of(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
 
 
 def in_backward() -> bool:
@@ -180,8 +176,8 @@ def _create_state(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install() -> None:
-    intercept("torch.nn:Module._call_impl", Layer.PROBE, _call_module)
-    intercept("torch.autograd:backward", Layer.PROBE, _backward)
-    intercept("torch.optim:Optimizer.__init__", Layer.PROBE, _build_optimizer)
-    intercept("torch.optim:Optimizer.profile_hook_step", Layer.PROBE, _hook_step)
-    intercept("torch.distributed.checkpoint.state_dict:_init_optim_state", Layer.PROBE, _create_state)
+    intercept("torch.nn:Module._call_impl", Layer.RECORDER, _call_module)
+    intercept("torch.autograd:backward", Layer.RECORDER, _backward)
+    intercept("torch.optim:Optimizer.__init__", Layer.RECORDER, _build_optimizer)
+    intercept("torch.optim:Optimizer.profile_hook_step", Layer.RECORDER, _hook_step)
+    intercept("torch.distributed.checkpoint.state_dict:_init_optim_state", Layer.RECORDER, _create_state)

@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from samerun._agent.hooks.frames import Stack, user_stack
 from samerun._agent.loop.signals import thread
-from samerun._agent.loop.tensors import is_readable
 from samerun._agent.operators import scripts
 from samerun._agent.operators.calls import CPU, Call, filled, mapped, slotted
 from samerun._agent.operators.judging import Wrong, judge
 from samerun._agent.operators.names import public_name
 from samerun._agent.operators.shrinking import shrink
 from samerun._agent.replay import stage
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.jobs import OperatorAudit
 from samerun._core.operators import Suspect
+from samerun._tensors.access import is_readable
 
 
 class Audit(TorchFunctionMode):

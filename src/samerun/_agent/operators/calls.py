@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun._agent.loop.tensors import tensors_in
+from samerun._tensors.access import tensors_in
 
 # An output's path in the result, and the operand whose gradient is meant, or None for the output itself.
 Key = tuple[str, int | None]

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun._agent.loop.tensors import raw_bytes
 from samerun._agent.operators.calls import Call, Operand, Slot, mapped
 from samerun._agent.operators.judging import Wrong
 from samerun._core.operators import FAILURE, SIGNATURE, Script
+from samerun._tensors.access import raw_bytes
 
 _LONGEST_LIST = 64
 _VARIABLES = (

@@ -7,17 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from samerun._agent.hooks.frames import user_stack
+from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop.signals import Signal
 from samerun._agent.recorder.recording import guarded, recorder
+from samerun._agent.user_code import user_stack
 from samerun._core.record import schema
-
-_COLLECTIVES = """
-    all_reduce all_reduce_coalesced reduce all_gather all_gather_into_tensor all_gather_single all_gather_object gather
-    gather_object reduce_scatter reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single broadcast
-    broadcast_object_list scatter scatter_object_list barrier monitored_barrier send recv
-"""
 
 # The name, the arguments and the keyword arguments.
 begins: Signal[[str, tuple[Any, ...], dict[str, Any]]] = Signal()
@@ -104,11 +99,11 @@ def is_parallel(kind: str) -> bool:
 
 def install() -> None:
     c10d = "torch.distributed.distributed_c10d"
-    for name in _COLLECTIVES.split():
-        intercept(f"{c10d}:{name}", Layer.PROBE, _collective(name))
-    intercept(f"{c10d}:init_process_group", Layer.PROBE, _form_group)
+    for name in manifest.COLLECTIVES:
+        intercept(f"{c10d}:{name}", Layer.RECORDER, _collective(name))
+    intercept(f"{c10d}:init_process_group", Layer.RECORDER, _form_group)
     ddp = "torch.nn.parallel.distributed:DistributedDataParallel"
-    intercept(f"{ddp}._sync_module_buffers", Layer.PROBE, _collective("DDP's broadcast of buffers"))
+    intercept(f"{ddp}._sync_module_buffers", Layer.RECORDER, _collective("DDP's broadcast of buffers"))
     parallel: dict[str, Call] = {
         f"{ddp}.__init__": _parallel("ddp", lambda args, _: args[0].process_group),
         "torch.distributed.fsdp._fully_shard._fully_shard:fully_shard": _parallel("fsdp", lambda _, kw: kw.get("mesh")),
@@ -121,4 +116,4 @@ def install() -> None:
         "torch.distributed.algorithms.join:Join.__init__": _parallel("join", lambda *_: None),
     }
     for target, handler in parallel.items():
-        intercept(target, Layer.PROBE, handler)
+        intercept(target, Layer.RECORDER, handler)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun._agent.hooks.frames import Stack, user_stack
 from samerun._agent.hooks.intercept import Layer
 from samerun._agent.loop import draws, generators, steps
 from samerun._agent.loop.draws import Draw, drawn_shape
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.recorder.recording import guarded, recorder
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record import schema
 
 _MOST_PERMUTATIONS = 512
@@ -139,5 +139,5 @@ def _close_window() -> None:
 
 
 def install() -> None:
-    draws.handle(Layer.PROBE, _observe, until=schema.MOST_WINDOWS)
+    draws.handle(Layer.RECORDER, _observe, until=schema.MOST_WINDOWS)
     steps.backward_begins.connect(_close_window)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from samerun._agent.hooks.frames import Frame, is_users
+from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.batches import feed
@@ -22,6 +22,7 @@ from samerun._agent.loop.signals import position, thread
 from samerun._agent.recorder import evaluation, initial_weights
 from samerun._agent.recorder.recording import diagnostics, guarded, is_checking, recorder
 from samerun._agent.recorder.step_events import write_last_steps
+from samerun._agent.user_code import Frame, is_users
 from samerun._core.record import schema
 
 _COMMUNICATION = ("gloo", "nccl", "connection closed by peer", "connection reset", "timed out", "broken pipe")
@@ -35,6 +36,7 @@ def _end(how: Literal["finished", "stopped", "crashed"], error: BaseException | 
     feed().end()
     evaluation.close_window()
     write_last_steps()
+    record.note_hooks()
     record.read_deferred()
     if is_checking() and how == "finished" and not position().steps:
         initial_weights.note_if_unmoved()
@@ -129,10 +131,9 @@ def install() -> None:
     sys.excepthook = note_crash
     atexit.register(_end_all)
     steps.step_counted.connect(_sync)
-    intercept("multiprocessing.process:BaseProcess.run", Layer.PROBE, _ending)
-    intercept("torch.multiprocessing.spawn:_wrap", Layer.PROBE, _spawned)
-    # Ray kills its workers once this has run in them.
-    intercept("ray.train.torch.config:_shutdown_torch", Layer.PROBE, _ending)
-    intercept("sys:exit", Layer.PROBE, _exit)
+    for target in manifest.ENDING_A_WORKER:
+        intercept(target, Layer.RECORDER, _ending)
+    intercept("torch.multiprocessing.spawn:_wrap", Layer.RECORDER, _spawned)
+    intercept("sys:exit", Layer.RECORDER, _exit)
     _answer_stack_requests()
     os.register_at_fork(after_in_child=_answer_stack_requests)

@@ -8,7 +8,6 @@ import stat
 import sys
 import time
 import traceback
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,14 +16,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from samerun._agent.hooks.frames import is_standard_library, is_users
+from samerun._agent import frameworks
 from samerun._agent.loop import batches, steps
-from samerun._agent.loop.batches import Batch, feed, rows_of
+from samerun._agent.loop.batches import Batch, feed
 from samerun._agent.loop.signals import position
-from samerun._agent.loop.tensors import children, raw_bytes
 from samerun._agent.recorder import collectives, samples
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
+from samerun._agent.user_code import is_standard_library, is_users
 from samerun._core.record import schema
+from samerun._tensors import fingerprints
+from samerun._tensors.access import children
+from samerun._tensors.sample_axis import rows_of
 
 # For each collective that combines values: the place and name of the argument that a rank gives.
 _COMBINING = {
@@ -140,7 +142,7 @@ def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: s
 
 def _digest(value: Any) -> int | None:
     if type(value) is Tensor and value.layout is torch.strided:
-        return zlib.crc32(raw_bytes(value))
+        return fingerprints.of_tensor(value)
     return None
 
 
@@ -158,7 +160,7 @@ def _whole_numbers(value: Any, depth: int = 0) -> list[int]:
 @guarded
 def _combining(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     window = recorder().state(_Window)
-    if window.step is None or name not in _COMBINING or _is_lightnings_own():
+    if window.step is None or name not in _COMBINING or _is_a_frameworks_own():
         return
     _stop_watching()
     given = _argument(args, kwargs, *_COMBINING[name])
@@ -200,12 +202,9 @@ def _is_read_by_user() -> bool:
     return False
 
 
-def _is_lightnings_own() -> bool:
-    """Lightning also reduces its loaders' lengths, and the training's metrics just after a validation."""
+def _is_a_frameworks_own() -> bool:
     callers = {(Path(f.f_code.co_filename).name, f.f_code.co_name) for f, _ in traceback.walk_stack(sys._getframe())}
-    files = {file for file, _ in callers}
-    logs_training = {"fit_loop.py", "result.py"} <= files and "evaluation_loop.py" not in files
-    return logs_training or ("data.py", "has_len_all_ranks") in callers
+    return any(framework.reduces_for_itself(callers) for framework in frameworks.ALL)
 
 
 def _is_scalar(value: Any) -> bool:

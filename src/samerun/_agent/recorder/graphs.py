@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import tensors_in
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
 from samerun._core.record import schema
+from samerun._tensors.access import is_lazy, tensors_in
 
 # From the loss. Of operators that are alike there, as a recurrent layer's steps are, only a few are followed, so what
 # is seen does not depend on a sequence's length.
@@ -42,7 +42,7 @@ def _saved(node: Any, name: str) -> Tensor | None:
         tensor = getattr(node, f"_saved_{name}")
     except RuntimeError:
         return None
-    return tensor if isinstance(tensor, Tensor) and tensor.device.type != "xla" else None
+    return tensor if isinstance(tensor, Tensor) and not is_lazy(tensor) else None
 
 
 def _is_switched_off(node: Any) -> bool:
@@ -153,4 +153,4 @@ def _backward(call: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     if is_checking():
-        intercept("torch.autograd:backward", Layer.PROBE, _backward)
+        intercept("torch.autograd:backward", Layer.RECORDER, _backward)

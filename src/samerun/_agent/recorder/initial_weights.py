@@ -1,21 +1,22 @@
 """Records each model's weights as training begins, and whether they were loaded."""
 
 import math
-import zlib
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import lazy, models, steps
+from samerun._agent.loop import models, steps
 from samerun._agent.loop.models import Model
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import is_readable, is_sharded, local, raw_bytes, shard_of, strided
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record import schema
+from samerun._tensors import fingerprints
+from samerun._tensors.access import has_memory, is_readable, is_sharded, local, shard_of, strided
 
 _MOST_VALUES = 1 << 16
 
@@ -53,7 +54,7 @@ def describe(model: Model, training: bool) -> None:
             continue
         own_name = name.rpartition(".")[2]
         weight = schema.Weight(
-            name, list(tensor.shape), 0, None, None, str(lazy.stored_type(tensor)).removeprefix("torch.")
+            name, list(tensor.shape), 0, None, None, str(xla.stored_type(tensor)).removeprefix("torch.")
         )
         weight.site = record.site(models.built_at(module, own_name))
         weight.buffer, weight.frozen = not is_parameter, is_parameter and not tensor.requires_grad
@@ -69,9 +70,8 @@ def describe(model: Model, training: bool) -> None:
 
     def finish(tensors: list[Tensor]) -> None:
         for weight, values in zip(weights, tensors, strict=True):
-            weight.digest = record.state(_Described).digests[f"{model.key}/{weight.name}"] = zlib.crc32(
-                raw_bytes(values)
-            )
+            weight.digest = fingerprints.of_tensor(values)
+            record.state(_Described).digests[f"{model.key}/{weight.name}"] = weight.digest
             if values.is_floating_point() and len(values) > 1:
                 deviation, mean = torch.std_mean(values.float())
                 weight.mean, weight.deviation = finite(mean.item()), finite(deviation.item())
@@ -86,9 +86,7 @@ def note_if_unmoved() -> None:
     known = [(f"{model.key}/{held.name}", held) for model in models.known_models() for held in model.tensors()]
     now = {name: held.tensor for name, held in known if name in first and held.is_parameter}
     is_seen = now or not position().backwards
-    if is_seen and all(
-        first[name] == zlib.crc32(raw_bytes(strided(local(t), _MOST_VALUES))) for name, t in now.items()
-    ):
+    if is_seen and all(first[name] == fingerprints.of_tensor(t, _MOST_VALUES) for name, t in now.items()):
         recorder().note("unmoved", "The weights never change.")
 
 
@@ -111,14 +109,10 @@ def _load_state(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> 
 def _forget_holders(sent: Any) -> None:
     """A call that came before the weights were sent, such as one that makes lazy layers, is not how training starts."""
     tensors = sent.parameters() if isinstance(sent, nn.Module) else [sent]
-    places = {id(tensor.untyped_storage()) for tensor in tensors if _has_storage(tensor)}
+    places = {id(tensor.untyped_storage()) for tensor in tensors if has_memory(tensor)}
     for model in models.known_models():
-        if any(_has_storage(held.tensor) and id(held.tensor.untyped_storage()) in places for held in model.tensors()):
+        if any(has_memory(held.tensor) and id(held.tensor.untyped_storage()) in places for held in model.tensors()):
             recorder().state(_Described).models.pop(model.key, None)
-
-
-def _has_storage(tensor: Any) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.device.type != "xla"
 
 
 def _wrap(call: Call, ddp: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -139,7 +133,7 @@ def _forward(forward: steps.Forward) -> None:
 
 
 def install() -> None:
-    intercept("torch.nn:Module.load_state_dict", Layer.PROBE, _load_state)
-    intercept("torch.nn.parallel.distributed:DistributedDataParallel.__init__", Layer.PROBE, _wrap)
-    intercept("torch.distributed.distributed_c10d:broadcast", Layer.PROBE, _broadcast)
+    intercept("torch.nn:Module.load_state_dict", Layer.RECORDER, _load_state)
+    intercept("torch.nn.parallel.distributed:DistributedDataParallel.__init__", Layer.RECORDER, _wrap)
+    intercept("torch.distributed.distributed_c10d:broadcast", Layer.RECORDER, _broadcast)
     steps.forward_begins.connect(_forward)

@@ -2,23 +2,27 @@
 
 import array
 import math
-import sys
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from samerun._agent.loop import lazy
-from samerun._agent.loop.tensors import is_readable, is_sharded, local, strided
+from samerun._agent.frameworks import xla
 from samerun._agent.recorder.initial_weights import finite
 from samerun._agent.recorder.recording import is_checking, recorder
 from samerun._core.record import schema
+from samerun._tensors.access import is_lazy, is_readable, is_sharded, local, strided
 
 _SAMPLED_TENSORS = 32
 _SAMPLED_VALUES = 256
 # Reading all weights costs as much as reading all gradients, and replicas that have parted stay apart. So in a real
 # run of a model above this size, they are read at every eighth step and the detailed ones.
 _MANY_WEIGHTS = 1 << 24
+# Up to this many weights, whole copies for the host cost less than compiling their summaries into a lazy graph.
+_MOST_COPIED = 1 << 18
+
+Summary = Callable[[list[Tensor]], Tensor]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
@@ -39,6 +43,26 @@ def _digest(norms: list[float]) -> int | None:
     return zlib.crc32(array.array("d", norms)) if norms and all(map(math.isfinite, norms)) else None
 
 
+class _Summaries:
+    """Summaries of a model's tensors as they are now. Read `tensors` at any later time, and give them to `finish`."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        distinct = {id(weight): weight.numel() for weight in weights}
+        self._on_host = any(map(is_lazy, weights)) and sum(distinct.values()) <= _MOST_COPIED
+        self._later: list[tuple[Summary, slice]] = []
+        self.tensors: list[Tensor] = []
+
+    def add(self, summary: Summary, tensors: list[Tensor]) -> None:
+        if self._on_host:
+            self._later.append((summary, slice(len(self.tensors), len(self.tensors) + len(tensors))))
+            self.tensors += [tensor.detach().clone() for tensor in tensors]
+        else:
+            self.tensors.append(summary(tensors))
+
+    def finish(self, read: list[Tensor]) -> list[Tensor]:
+        return [summary(read[part]) for summary, part in self._later] if self._on_host else read
+
+
 class Measurement:
     """Begun before the update. `tensors` are the models' parameters, and `own` the optimizer's."""
 
@@ -51,7 +75,7 @@ class Measurement:
         if not is_due and sum(map(Tensor.numel, self._distinct.values())) > _MANY_WEIGHTS:
             self._distinct = {}
         self._sampled = self._trained[:: len(self._trained) // _SAMPLED_TENSORS + 1]
-        self._summaries = lazy.Summaries([*self._trained, *self._distinct.values()])
+        self._summaries = _Summaries([*self._trained, *self._distinct.values()])
         self._summaries.add(_norms, [tensor.grad for tensor in self._trained])  # type: ignore[misc]
         self._summaries.add(_norms, list(self._distinct.values()))
         self._summaries.add(_sample, self._sampled)
@@ -89,8 +113,7 @@ class Measurement:
 
 def _describe_graph(step: schema.Step, trained: list[Tensor]) -> None:
     """Neither question runs anything on the device."""
-    if trained and trained[0].device.type == "xla":
-        xla = sys.modules["torch_xla"]._XLAC
-        step.barriers = xla._xla_counter_value("MarkStep") or 0
+    if trained and is_lazy(trained[0]):
+        step.barriers = xla.barriers()
         if step.count < 32:
-            step.graph_size = xla._get_xla_tensors_text([trained[0]]).count("\n")
+            step.graph_size = xla.graph_size(trained[0])

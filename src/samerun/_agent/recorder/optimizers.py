@@ -7,21 +7,16 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent import frameworks
+from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import models, steps
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.recorder import initial_weights
 from samerun._agent.recorder.recording import guarded, recorder
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record import schema
-
-# A module that shows that the script is driven by each framework.
-_FRAMEWORKS = {
-    "lightning": ("lightning.pytorch", "pytorch_lightning"),
-    "trainer": ("transformers.trainer",),
-    "accelerate": ("accelerate.accelerator",),
-    "xla": ("torch_xla",),
-}
+from samerun._tensors import schedulers
 
 _optimizers: ByIdentity[weakref.ref[Optimizer]] = ByIdentity()
 _schedulers: ByIdentity[tuple[weakref.ref[Any], Stack]] = ByIdentity()
@@ -33,10 +28,7 @@ def _frameworks() -> list[str]:
     while frame is not None:
         calling.add(frame.f_globals.get("__name__") or "")
         frame = frame.f_back
-    found = [name for name, marks in _FRAMEWORKS.items() if any(module.startswith(marks) for module in calling)]
-    if "accelerate.optimizer" in calling and "accelerate" not in found:
-        found.append("accelerate")
-    return found + ["xla"] * ("torch_xla" in sys.modules and "xla" not in found)
+    return [framework.name for framework in frameworks.ALL if framework.drives(calling)]
 
 
 def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
@@ -54,7 +46,7 @@ def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
         step_site=record.site(user_stack()),
         frameworks=_frameworks(),
         holds=[names[id(tensor)] for tensor in own if id(tensor) in names],
-        built_in=type(optimizer).__module__.startswith(("torch.", "torch_xla.")),
+        built_in=type(optimizer).__module__.partition(".")[0] in ("torch", xla.PACKAGE),
         stale=sum(id(tensor) not in names and tensor.grad is None and tensor.requires_grad for tensor in own),
         orphans=[name for name, tensor in named.items() if tensor.grad is not None and id(tensor) not in held],
         settings=_settings(optimizer),
@@ -88,8 +80,8 @@ def scheduler_of(optimizer: Optimizer) -> Any:
 
 
 def ticks_of(optimizer: Optimizer) -> int | None:
-    scheduler = scheduler_of(optimizer)
-    return None if scheduler is None else int(scheduler.last_epoch)
+    ticks = schedulers.ticks(scheduler_of(optimizer))
+    return None if ticks is None else int(ticks)
 
 
 def describe_scheduler(optimizer: Optimizer, number: int) -> schema.Scheduler | None:
@@ -100,10 +92,7 @@ def describe_scheduler(optimizer: Optimizer, number: int) -> schema.Scheduler | 
 
 @guarded
 def _note_scheduler(scheduler: Any) -> None:
-    optimizer = scheduler.optimizer
-    # Accelerate and Lightning hand out wrappers.
-    while isinstance(inner := vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), Optimizer):
-        optimizer = inner
+    optimizer = schedulers.innermost(scheduler.optimizer) or scheduler.optimizer
     _schedulers[optimizer] = weakref.ref(scheduler), user_stack(skip_constructors_of=scheduler)
 
 
@@ -119,4 +108,4 @@ def _note_optimizer(optimizer: Optimizer) -> None:
 def install() -> None:
     steps.optimizer_built.connect(_note_optimizer)
     for name in ("LRScheduler", "SequentialLR", "ReduceLROnPlateau"):
-        intercept(f"torch.optim.lr_scheduler:{name}.__init__", Layer.PROBE, _build_scheduler)
+        intercept(f"torch.optim.lr_scheduler:{name}.__init__", Layer.RECORDER, _build_scheduler)

@@ -14,14 +14,16 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from samerun._agent.hooks.frames import Stack
-from samerun._agent.loop import lazy
+from samerun._agent import manifest
+from samerun._agent.frameworks import xla
 from samerun._agent.loop.signals import PerReplica, faulted, position, thread
 from samerun._agent.recorder.redaction import redact
 from samerun._agent.recorder.writer import Writer
+from samerun._agent.user_code import Stack
 from samerun._core.jobs import Recording
 from samerun._core.messages import say
 from samerun._core.record import schema
+from samerun._tensors.access import is_lazy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,6 +71,7 @@ class Recorder:
         self._deferred: collections.deque[tuple[list[Tensor], Callable[[list[Tensor]], None]]] = collections.deque()
         self._flushed = self._synced = 0.0
         self._states: dict[type, Any] = {}
+        self._hooks = schema.Hooks([])
 
     @property
     def is_open(self) -> bool:
@@ -99,20 +102,27 @@ class Recorder:
     def note(self, topic: str, text: str) -> None:
         self.add(schema.Note(topic, text))
 
+    def note_hooks(self) -> None:
+        """As the record opens and as it ends, since the script may import more in between."""
+        before, now = self._hooks, schema.Hooks(manifest.attached(), manifest.missing())
+        if now != before:
+            self._hooks = now
+            self.add(schema.Hooks(sorted({*now.attached} - {*before.attached}), now.missing))
+
     def when_read(self, tensors: list[Tensor], use: Callable[[list[Tensor]], None]) -> None:
         """Pass on copies on the host. Reading a lazy device runs its graph and would hide its faults, so that waits."""
-        if not any(tensor.device.type == "xla" for tensor in tensors):
+        if not any(map(is_lazy, tensors)):
             use([tensor.cpu() for tensor in tensors])
             return
         self._deferred.append(([tensor.detach().clone() for tensor in tensors], use))
         # What the script's own barriers have computed can be fetched. The newest is left, as it may still be running.
-        while len(self._deferred) > _LAG and not lazy.pending(self._deferred[0][0]):
+        while len(self._deferred) > _LAG and not xla.pending(self._deferred[0][0]):
             self._read_oldest()
         if len(self._deferred) > _MOST_DEFERRED:
             self.read_deferred()
 
     def read_deferred(self) -> None:
-        lazy.compute([tensor for tensors, _ in self._deferred for tensor in tensors])
+        xla.compute([tensor for tensors, _ in self._deferred for tensor in tensors])
         while self._deferred:
             self._read_oldest()
 
@@ -128,6 +138,7 @@ class Recorder:
         """Bring the file up to date. Under `record`, events wait for up to half a second unless it is urgent."""
         if self._writer is None:
             self._writer = self._open()
+            self.note_hooks()
         now = self._synced = time.monotonic()
         if urgent or _job.checking or now - self._flushed > _FLUSH_SECONDS:
             self._flushed = now

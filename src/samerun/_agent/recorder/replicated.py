@@ -3,33 +3,23 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from samerun._agent.hooks.frames import user_stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import strided
 from samerun._agent.recorder.initial_weights import finite
 from samerun._agent.recorder.recording import guarded, recorder
+from samerun._agent.user_code import user_stack
 from samerun._core.record import schema
+from samerun._tensors import fingerprints
 
 _MOST_WINDOWS = 2
 _MOST_CALLS = 256
-_MOST_VALUES = 4096
 
 
 class _Calls:
     def __init__(self) -> None:
         self.by_window = [0] * _MOST_WINDOWS
-
-
-def _sketch(values: Tensor) -> Tensor:
-    """The norm, and two projections. Norms alone would not do: after a layer norm, all inputs have the same."""
-    values = strided(values.detach(), _MOST_VALUES).float()
-    places = torch.arange(1, len(values) + 1, dtype=torch.float32, device=values.device)
-    signs = (torch.sin(places * places % 9973 * turn).sign() for turn in (1.0, 2.3))
-    return torch.stack([values.square().sum().sqrt(), *((values * sign).sum() for sign in signs)])
 
 
 @guarded
@@ -45,7 +35,7 @@ def _note(tensor: Any) -> None:
     for axis, placement in enumerate(tensor.placements):
         ranks = torch.distributed.get_process_group_ranks(mesh.get_group(axis))
         if len(ranks) > 1 and placement.is_replicate():
-            sketch = [finite(number) or 0.0 for number in _sketch(values).tolist()]
+            sketch = [finite(number) or 0.0 for number in fingerprints.of_activation(values).tolist()]
             record.add(schema.Replicated(window, calls[window], record.site(user_stack()), ranks, sketch))
         elif len(ranks) > 1 and placement.is_shard(0) and sum(calls) == 1:
             record.add(schema.Parallel("rows", ranks, record.site(user_stack())))
@@ -63,4 +53,4 @@ def _from_local(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 def install() -> None:
     # Not `DTensor.from_local` itself, which the compiler knows by identity. The second module is torch 2.4's.
     for module in ("torch.distributed.tensor._api", "torch.distributed._tensor.api"):
-        intercept(f"{module}:_FromTorchTensor.forward", Layer.PROBE, _from_local)
+        intercept(f"{module}:_FromTorchTensor.forward", Layer.RECORDER, _from_local)

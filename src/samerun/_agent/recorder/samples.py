@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samerun._agent.hooks.frames import user_stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, loaders
 from samerun._agent.loop.batches import Batch, Pass
 from samerun._agent.loop.loaders import Fetch
 from samerun._agent.loop.signals import position
-from samerun._agent.loop.tensors import is_readable, local
-from samerun._agent.recorder import fingerprints
 from samerun._agent.recorder.draw_events import fetch_draws
 from samerun._agent.recorder.recording import guarded, recorder
+from samerun._agent.user_code import user_stack
 from samerun._core.record import schema
 from samerun._core.record.layout import pack
+from samerun._tensors import fingerprints
+from samerun._tensors.access import is_readable, local
 
 # What bounds the record of a long run. Later passes keep their first batch, which shows a repeated order.
 _MOST_SAMPLES = {True: schema.MOST_TRAINED, False: schema.MOST_EVALUATED}
@@ -53,7 +53,7 @@ def _begin(source: Pass) -> None:
     if not is_recorded(source):
         return
     record, loader = recorder(), source.loader
-    base, _ = fingerprints.behind_subsets(loader.dataset)
+    base, _ = loaders.behind_subsets(loader.dataset)
     samplers = list(loaders.samplers_of(loader))
     built = [
         _samplers_built_at[s] for s in samplers if isinstance(s, torch.utils.data.Sampler) and s in _samplers_built_at
@@ -110,7 +110,7 @@ def _delivered(batch: Batch) -> None:
             batches.trained.connect(_trained)
         if source.number not in seen.recorded or not _is_full(not source.evaluates):
             # The data set may be gone by the time that the batch is used.
-            batch.notes["indices"] = fingerprints.behind_subsets(source.loader.dataset, batch.indices)[1]
+            batch.notes["indices"] = loaders.behind_subsets(source.loader.dataset, batch.indices)[1]
     if record.status.batches % 16 == 0 and record.is_open and not record.is_fresh():
         record.sync()
 
@@ -176,4 +176,4 @@ def install() -> None:
     batches.delivered.connect(_delivered)
     batches.trained.connect(_trained)
     batches.evaluated.connect(guarded(lambda batch: write(batch, False)))
-    intercept("torch.utils.data:DistributedSampler.__init__", Layer.PROBE, _build_sampler)
+    intercept("torch.utils.data:DistributedSampler.__init__", Layer.RECORDER, _build_sampler)

@@ -9,13 +9,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from samerun._agent import frameworks
+from samerun._agent.loop.loaders import is_a_frameworks
+
 _LONGEST_SEQUENCE = 4
 _DEEPEST = 8
 _MOST_MEMBERS = 32
 _MOST_OBJECTS = 256
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-# torch's own bookkeeping, and Lightning's.
-_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "_current_fx_name"})
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), *frameworks.every(lambda one: one.bookkeeping)})
 
 
 @functools.cache
@@ -53,8 +55,8 @@ def within(*roots: Any) -> list[tuple[str, dict[str, Hashable]]]:
             if id(owner) not in seen and len(found) < _MOST_OBJECTS:
                 seen.add(id(owner))
                 members = _members(owner)
-                # Accelerate's wrapper of a stream counts the epochs.
-                own = {} if type(owner).__module__.startswith("accelerate.") else among(members, _OF_EVERY_MODULE)
+                # A framework's wrapper of a stream counts the epochs.
+                own = {} if is_a_frameworks(owner) else among(members, _OF_EVERY_MODULE)
                 found.append((owner.__qualname__ if type(owner) is FunctionType else type(owner).__name__, own))
                 level += _held(members)
     return found

@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from samerun._agent.hooks.frames import Stack
+from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Handler, Layer, intercept
 from samerun._agent.loop import batches, loaders, models, steps
 from samerun._agent.loop.batches import Batch
 from samerun._agent.loop.identity import ByIdentity, serial
 from samerun._agent.loop.models import Model
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import tensors_in
 from samerun._agent.recorder import changes, graphs, scalars, signed_parts
 from samerun._agent.recorder.changes import Signature
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
+from samerun._agent.user_code import Stack
+from samerun._tensors.access import is_lazy, tensors_in
 
 _SKIMMED_PERIOD = 16
 _ATTENDED_TURNS = 3
@@ -86,7 +87,7 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
 def _note_call(signing: _Signing, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """True for a model's call with gradients."""
     kind: Any = type(module)
-    if models.is_transparent(kind) or signed_parts.is_metric(kind) or models.is_replica(module) or steps.in_backward():
+    if models.is_transparent(kind) or models.is_metric(kind) or models.is_replica(module) or steps.in_backward():
         return False
     model, calls = models.model_of(module), signing.calls
     if not torch.is_grad_enabled():
@@ -150,7 +151,7 @@ def _clipping(by: str, limit_name: str) -> Handler:
 
 @guarded
 def _note_clip(signing: _Signing, by: str, limit: Any) -> None:
-    is_unread = limit is None or (isinstance(limit, Tensor) and limit.device.type == "xla")
+    is_unread = limit is None or (isinstance(limit, Tensor) and is_lazy(limit))
     signing.clips.add((by, None if is_unread else float(limit)))
 
 
@@ -238,10 +239,9 @@ def install() -> None:
     # In skimming's layer and ahead of its handlers, to see the calls that it leaves out.
     intercept("torch.nn:Module._call_impl", Layer.SKIM, _call_module)
     intercept("torch.autograd:backward", Layer.SKIM, _backward)
-    for name in ("clip_grad_norm_", "_clip_grads_with_norm_"):
-        intercept(f"torch.nn.utils.clip_grad:{name}", Layer.SKIM, _clipping("norm", "max_norm"))
+    for target in (*manifest.CLIPPING_BY_NORM, "torch.nn.utils.clip_grad:_clip_grads_with_norm_"):
+        intercept(target, Layer.SKIM, _clipping("norm", "max_norm"))
     intercept("torch.nn.utils.clip_grad:clip_grad_value_", Layer.SKIM, _clipping("value", "clip_value"))
-    intercept("torch_xla._patched_functions:clip_grad_norm_", Layer.SKIM, _clipping("norm", "max_norm"))
     loaders.pass_begun.connect(lambda _: attend())
     batches.trained.connect(_note_loader)
     batches.evaluated.connect(_forget_calls)

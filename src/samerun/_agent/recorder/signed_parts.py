@@ -1,23 +1,16 @@
 """The parts of a step's signature that are read from models and optimizers. No tensor's values are read."""
 
-import functools
 from collections.abc import Hashable
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from samerun._agent.loop.models import Model
+from samerun._agent.loop.models import Model, is_metric
 from samerun._agent.recorder import scalars
 from samerun._agent.recorder.changes import Signature
+from samerun._tensors.access import address
 
 _NOT_SETTINGS = frozenset({"params", "lr", "param_names"})
-
-
-@functools.cache
-def is_metric(kind: type) -> bool:
-    """These count their calls, and train nothing."""
-    return any(base.__module__.startswith("torchmetrics.") for base in kind.__mro__)
 
 
 def modes(module: nn.Module) -> tuple[bool, ...]:
@@ -35,13 +28,13 @@ def of_model(model: Model, held: set[int]) -> Signature:
     signature: Signature = {}
     named: list[tuple[tuple[str, str], Tensor]] = []
     for path, module in model.modules():
-        if not is_metric(type(module)):  # type: ignore[arg-type]
+        if not is_metric(type(module)):
             what = f"attribute {model.name}.{path}" if path else f"attribute {model.name}"
             signature[what, model.key] = scalars.of_module(module)
         named += [((path, name), tensor) for name, tensor in module._parameters.items() if tensor is not None]
     signature["frozen", model.key] = [name for name, tensor in named if not tensor.requires_grad]
     signature["held", model.key] = [name for name, tensor in named if id(tensor) not in held]
-    signature["ties", model.key] = [_alike(named, [place(t) for _, t in named]) for place in (id, _address)]
+    signature["ties", model.key] = [_alike(named, [place(t) for _, t in named]) for place in (id, address)]
     return signature
 
 
@@ -51,11 +44,6 @@ def _alike(named: list[tuple[tuple[str, str], Tensor]], places: list[int]) -> li
     firsts: dict[int, Hashable] = {}
     pairs = [(name, firsts.setdefault(place, name)) for (name, _), place in zip(named, places, strict=True)]
     return [(name, first) for name, first in pairs if name != first]
-
-
-def _address(tensor: Tensor) -> int:
-    has_one = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
-    return (has_one and (tensor.is_cpu or tensor.device.type != "xla") and tensor.data_ptr()) or id(tensor)
 
 
 def of_optimizer(optimizer: Optimizer) -> Signature:

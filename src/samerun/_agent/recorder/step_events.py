@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from samerun._agent.hooks.frames import Stack, user_stack
 from samerun._agent.loop import clipping, steps
 from samerun._agent.loop.batches import feed
 from samerun._agent.loop.identity import ByIdentity
@@ -17,6 +16,7 @@ from samerun._agent.recorder import optimizers
 from samerun._agent.recorder.initial_weights import finite
 from samerun._agent.recorder.measures import Measurement
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record import schema
 
 # Every step is written up to this count, and as many again each time that the count doubles.

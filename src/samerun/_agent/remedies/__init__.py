@@ -8,6 +8,7 @@ from samerun._core.remedies import SCHEDULE
 
 def install(job: Remedies) -> None:
     codes, measured = set(job.codes), job.measured
+    from samerun._agent.loop import steps
     from samerun._agent.remedies import (
         augmentation,
         batch,
@@ -23,6 +24,7 @@ def install(job: Remedies) -> None:
     )
 
     notes.configure(job.notes, job.quiet)
+    steps.optimizer_built.connect(lambda _: notes.say_missing_hooks())
     for part in (replicas, progress, loading):
         part.install()
     # In this order, each sees what the earlier ones have cured.

@@ -10,7 +10,7 @@ import contextlib
 import math
 import numbers
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,10 +23,12 @@ from samerun._agent.loop import draws, loaders
 from samerun._agent.loop.draws import Draw, drawn_shape
 from samerun._agent.loop.generators import state_digest
 from samerun._agent.loop.signals import PerReplica, thread
-from samerun._agent.remedies import generators, keying, loading, notes, progress, replicas, sample_noise
-from samerun._agent.remedies.keying import CannotKey
+from samerun._agent.noise import keyed_draws, reseeding
+from samerun._agent.noise.keyed_draws import CannotKey
+from samerun._agent.remedies import loading, notes, progress, replicas, sample_noise
 from samerun._agent.remedies.seeded_data import Entangled, OutOfStep, SeededData, Seeds
-from samerun.invariant.keyed import mix
+from samerun._core.remedies import Measured
+from samerun._tensors.keyed import mix
 
 _CODE = "shared-augmentation"
 _MOST_REMEMBERED = 100_000
@@ -104,10 +106,10 @@ def _keys_of_pass(iterator: Any, loader: Any, by_index: bool, first: list[int]) 
     keys = _PassKeys(mix(progress.seed(), "augmentation", *which, _begun()[which]), progress.step(), by_index)
     if isinstance(loader.dataset, IterableDataset) or (_owner(loader) is None and _measured is None):
         return keys
-    found = generators.reachable_from(loader.dataset)
+    found = reseeding.reachable_from(loader.dataset)
     states = list(map(state_digest, found))
     if loader.num_workers:
-        states[: len(generators.GLOBAL)] = (mix(iterator._base_seed, n) for n in range(len(generators.GLOBAL)))
+        states[: len(reseeding.GLOBAL)] = (mix(iterator._base_seed, n) for n in range(len(reseeding.GLOBAL)))
     # Workers that last go on drawing, whatever the generators here say.
     afresh = _measured is not None or loader.persistent_workers
     chosen = []
@@ -115,7 +117,7 @@ def _keys_of_pass(iterator: Any, loader: Any, by_index: bool, first: list[int]) 
         occasion, new = (state, afresh and keys.epoch, *first[:8]), (mix(keys.own, place), keys.epoch)
         is_full = len(_given()) >= _MOST_REMEMBERED
         chosen.append(_given().get(occasion, new) if is_full else _given().setdefault(occasion, new))
-    keys.globals = [key for key, _ in chosen[: len(generators.GLOBAL)]]
+    keys.globals = [key for key, _ in chosen[: len(reseeding.GLOBAL)]]
     keys.by_state = {state: key for state, (key, _) in zip(states, chosen, strict=True)}
     keys.repeats = frozenset(key for key, step in chosen if step != keys.epoch)
     return keys
@@ -153,7 +155,7 @@ def _owner(loader: Any) -> int | None:
 
 def _seeds_of(fetcher: Any, keys: _PassKeys) -> Seeds | None:
     if keys.globals is not None and _seeds.get(fetcher, (None,))[0] != keys.own:
-        found = generators.reachable_from(fetcher.dataset)
+        found = reseeding.reachable_from(fetcher.dataset)
         states = list(map(state_digest, found[len(keys.globals) :]))
         # Another state comes from a `worker_init_fn`.
         own = [keys.by_state.get(state, mix(state, keys.epoch)) for state in states]
@@ -187,7 +189,7 @@ def _fetch_seeded(call: Call, fetcher: Any, index: Any, seeds: Seeds, fetch: _Fe
     data = fetcher.dataset = SeededData(dataset, seeds, fetch.keys.samples)
     try:
         with fetch.seeding:
-            fetch.seeding.enter_context(generators.borrowed(seeds.generators))
+            fetch.seeding.enter_context(reseeding.borrowed(seeds.generators))
             batch = call(fetcher, index)
     except Entangled:
         data.restore()
@@ -196,7 +198,7 @@ def _fetch_seeded(call: Call, fetcher: Any, index: Any, seeds: Seeds, fetch: _Fe
         fetcher.dataset = dataset
     # A state that comes again then shows that the script has put it back.
     for place in seeds.used if get_worker_info() is None else ():
-        generators.next_number(seeds.generators[place])
+        reseeding.next_number(seeds.generators[place])
     if used := {seeds.keys[place] for place in seeds.used}:
         _tell(of_pass.by_index and data.by_sample and used <= {*of_pass.by_state.values()})
         if used & of_pass.repeats:
@@ -219,7 +221,7 @@ def _draw(draw: Draw, proceed: Callable[[], Any]) -> Any:
             notes.could_not(_CODE, f"ranks that may share their batches are left alone. {notes.MEASURE}")
         return proceed()
     line = sample_noise.line_of(draw)
-    if line not in (_measured or ()) or not generators.is_generator(draw.generator):
+    if line not in (_measured or ()) or not reseeding.is_generator(draw.generator):
         # A stream's draws may be choosing its samples, and a collate function's may be ones that ranks must share.
         if draw.kind != "permutation":
             notes.could_not(_CODE, f"{line} is left alone, since it may not be drawing for a sample. {notes.MEASURE}")
@@ -227,19 +229,19 @@ def _draw(draw: Draw, proceed: Callable[[], Any]) -> Any:
     earlier, samples = fetch.counts[line], fetch.keys.samples
     fetch.counts[line] += 1
     key = fetch.by_bookmark.setdefault(
-        generators.next_number(draw.generator), mix(fetch.keys.of_pass.own, line, earlier)
+        reseeding.next_number(draw.generator), mix(fetch.keys.of_pass.own, line, earlier)
     )
     draw.keyed_by = hash((key, *samples))
     if fetch.collating and draw.kind not in ("permutation", "dropout"):
         with contextlib.suppress(CannotKey):
-            with generators.borrowed([draw.generator]):
+            with reseeding.borrowed([draw.generator]):
                 result = draw.run()
             if math.prod(drawn_shape(draw, result)) >= max(len(samples), 2):
-                result = keying.keyed_numbers(draw, result, key, samples, 0)
+                result = keyed_draws.keyed_numbers(draw, result, key, samples, 0)
                 _tell(fetch.keys.of_pass.by_index)
                 return result
     _tell(by_index=False)
-    return sample_noise.salted(draw, mix(key, *samples))
+    return keyed_draws.salted(draw, mix(key, *samples))
 
 
 def _tell(by_index: bool) -> None:
@@ -251,9 +253,9 @@ def _tell(by_index: bool) -> None:
         )
 
 
-def install(measured: Mapping[str, Any]) -> None:
+def install(measured: Measured) -> None:
     global _measured
-    _measured = set(measured["augmentation"]) if "augmentation" in measured else None
+    _measured = None if measured.augmentation is None else set(measured.augmentation)
     iterator, fetch = "torch.utils.data.dataloader:_BaseDataLoaderIter", "torch.utils.data._utils.fetch"
     intercept(f"{iterator}.__init__", Layer.REMEDY, _begin)
     intercept(f"{iterator}._reset", Layer.REMEDY, _begin)

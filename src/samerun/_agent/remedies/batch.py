@@ -4,20 +4,20 @@ That is before the script asks for the loader's length, so the epochs and schedu
 """
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.remedies import notes, replicas
+from samerun._core.remedies import Measured
 
 
-def install(measured: Mapping[str, Any]) -> None:
-    wanted = measured.get("batch")
+def install(measured: Measured) -> None:
+    wanted = measured.batch
     if wanted is None:
         return
-    old, new, lengths = wanted["from"], wanted["to"], wanted["lengths"]
+    old, new, lengths = wanted.old, wanted.new, wanted.lengths
     signature = inspect.signature(DataLoader.__init__)
 
     # Frameworks build a loader again elsewhere, so it is known by its sizes and not by its line.
@@ -28,7 +28,7 @@ def install(measured: Mapping[str, Any]) -> None:
         if (None if is_stream else len(dataset)) not in lengths:
             return call(*args, **kwargs)
         size = sampler.batch_size if type(sampler) is BatchSampler else given.arguments.get("batch_size")
-        if size != old or not replicas.is_as_measured("global-batch-changed", wanted["world"]):
+        if size != old or not replicas.is_as_measured("global-batch-changed", wanted.world):
             return call(*args, **kwargs)
         if sampler is None:
             given.arguments["batch_size"] = new

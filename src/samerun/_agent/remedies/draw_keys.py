@@ -16,9 +16,10 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop.draws import Draw
 from samerun._agent.loop.generators import state_digest
 from samerun._agent.loop.signals import PerReplica
-from samerun._agent.remedies import generators, progress
+from samerun._agent.noise import reseeding
+from samerun._agent.remedies import progress
 from samerun._agent.remedies.samples import InHand
-from samerun.invariant.keyed import mix
+from samerun._tensors.keyed import mix
 
 _MOST_REMEMBERED = 60_000
 
@@ -53,12 +54,12 @@ def _source(draw: Draw) -> Any:
 
 def _bookmark(draw: Draw) -> int:
     source, used = _source(draw), draw.generator
-    number = generators.next_number(source)
+    number = reseeding.next_number(source)
     return mix(number, state_digest(used)) if used is not source and isinstance(used, torch.Generator) else number
 
 
 def _peek(draw: Draw) -> int:
-    with generators.borrowed([_source(draw)]):
+    with reseeding.borrowed([_source(draw)]):
         return _bookmark(draw)
 
 
@@ -184,7 +185,7 @@ class Book:
             )
             for taken in self._journal:
                 taken.ran_plainly = False
-                self._file(generators.next_number(torch.default_generator), taken)
+                self._file(reseeding.next_number(torch.default_generator), taken)
         if not self._open:
             self.keep_the_generator()
 

@@ -5,7 +5,6 @@ DDP wraps them, the reference has them in the same shape, or their gradients are
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +17,8 @@ from samerun._agent.loop import models, steps
 from samerun._agent.loop.batches import feed
 from samerun._agent.loop.models import Model
 from samerun._agent.remedies import loading, notes, progress, replicas
+from samerun._core.remedies import Measured
+from samerun._tensors import exchange
 
 _CODE = "unsynced-init"
 
@@ -28,13 +29,15 @@ _done = WeakIdKeyDictionary()
 
 def _is_new(occasion: str, subject: nn.Module | Optimizer) -> bool:
     done = _done.setdefault(subject, set())
-    is_new = occasion not in done and replicas.is_grouped()
+    is_new = occasion not in done and exchange.is_grouped()
     done.add(occasion)
     return is_new
 
 
 def _equalise(topic: str, model: Model, tensors: Mapping[int, Tensor], when: str = "before training") -> None:
-    compared = replicas.compare(f"{topic}/{model.key}", {tag: replicas.digest(t) for tag, t in tensors.items()})
+    compared = exchange.compare(
+        f"{topic}/{model.key}", {tag: replicas.digest(t) for tag, t in tensors.items()}, replicas.ranks()
+    )
     if compared is None:
         notes.could_not(_CODE, f"not all ranks came to {model.name}'s first step, so their weights were not compared")
     elif unequal := compared[1]:
@@ -84,14 +87,14 @@ def _gradients_ready(optimizer: Optimizer) -> None:
         tensors = replicas.whole_tensors(model)
         gradients = {tag: t.grad for tag, t in tensors.items() if t.is_leaf and t.grad is not None}
         digests = {tag: replicas.digest(grad) for tag, grad in gradients.items() if grad.is_sparse or grad.any()}
-        compared = replicas.compare(f"gradients/{model.key}", digests)
+        compared = exchange.compare(f"gradients/{model.key}", digests, replicas.ranks())
         if compared is not None and compared[0]:
             when = f"at step {progress.step() + 1}, when equal gradients showed that they are replicas"
             _equalise("reduced", model, {tag: tensors[tag] for tag in compared[0]}, when)
 
 
-def install(measured: Mapping[str, Any]) -> None:
-    _known_replicas.update(measured.get("replicas", ()))
+def install(measured: Measured) -> None:
+    _known_replicas.update(measured.replicas)
     steps.wrapper_called.connect(_wrapper_called)
     steps.forward_begins.connect(_forward)
     steps.gradients_ready.connect(_gradients_ready)

@@ -6,7 +6,6 @@ Both act within or straight after backward, so clipping and a gradient scaler se
 import collections
 import math
 import statistics
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept, original
 from samerun._agent.loop import models, steps
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.remedies import notes, progress, replicas
+from samerun._core.remedies import Measured, Scale
+from samerun._tensors import exchange
 
 _BUCKET_ELEMENTS = 1 << 23
 _RATIO_SLACK = 1e-3
@@ -37,18 +38,18 @@ class _Averaging:
         self.compared = WeakIdKeyDictionary()
 
     def after_backward(self) -> None:
-        if self.tags and replicas.is_grouped():
+        if self.tags and exchange.is_grouped():
             _average([tensor for tag, tensor in _parameters().items() if tag in self.tags])
             notes.changed("unsynced-gradients", "gradients that were not reduced are averaged after each backward pass")
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if not self.candidates or optimizer in self.compared or not replicas.is_grouped():
+        if not self.candidates or optimizer in self.compared or not exchange.is_grouped():
             return
         self.compared[optimizer] = True
         held = set(map(id, steps.parameters_of(optimizer)))
         own = {tag: t for tag, t in _parameters().items() if tag in self.candidates and id(t) in held}
         digests = {tag: 0 if t.grad is None else replicas.digest(t.grad) for tag, t in own.items()}
-        if compared := replicas.compare("unsynced", digests):
+        if compared := exchange.compare("unsynced", digests, replicas.ranks()):
             self.tags.update(compared[1])
             self.after_backward()
 
@@ -91,12 +92,9 @@ def snapped(factor: float) -> float:
 
 
 class _Scaling:
-    def __init__(self, scale: Mapping[str, Any]) -> None:
-        self.factor, self.world = snapped(scale.get("factor", 1.0)), scale.get("world")
-        # None where the whole gradient is off.
-        self.unhooked = set(scale["tensors"]) if "tensors" in scale else None
-        # By tag, the norms of the reference's weights and gradients at its first step.
-        self.first_step = {int(tag): norms for tag, norms in scale.get("first step", {}).items()}
+    def __init__(self, scale: Scale) -> None:
+        self.factor, self.world, self.first_step = snapped(scale.factor), scale.world, scale.first_step
+        self.unhooked = None if scale.tensors is None else set(scale.tensors)
 
     def backward(self, call: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self.factor == 1 or steps.in_backward() or thread.module_depth:
@@ -145,16 +143,14 @@ class _Scaling:
         return ratios
 
 
-def install_averaging(measured: Mapping[str, Any]) -> None:
-    unsynced = measured.get("unsynced")
-    averaging = _Averaging(unsynced or [], measured.get("replicas", []) if unsynced is None else [])
+def install_averaging(measured: Measured) -> None:
+    averaging = _Averaging(measured.unsynced or [], measured.replicas if measured.unsynced is None else [])
     steps.backward_ended.connect(averaging.after_backward)
     steps.gradients_ready.connect(averaging.before_step)
 
 
-def install_scaling(measured: Mapping[str, Any]) -> None:
-    scale = measured.get("scale")
-    if scale is not None:
-        scaling = _Scaling(scale)
+def install_scaling(measured: Measured) -> None:
+    if measured.scale is not None:
+        scaling = _Scaling(measured.scale)
         intercept("torch.autograd:backward", Layer.REMEDY, scaling.backward)
         steps.gradients_ready.connect(scaling.before_step)

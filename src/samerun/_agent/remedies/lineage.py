@@ -20,8 +20,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, steps
 from samerun._agent.loop.signals import PerReplica, position, thread
-from samerun._agent.remedies import axes, compiled, progress, samples
-from samerun._agent.remedies.axes import Operation, Place
+from samerun._agent.remedies import compiled, progress, samples
+from samerun._tensors import sample_axis
+from samerun._tensors.sample_axis import Operation, Place
 
 # Enough for two optimizers to take turns, and for a step of many micro-batches.
 _FEWEST_STEPS, _FEWEST_BACKWARDS = 2, 8
@@ -101,7 +102,9 @@ class _Follower(TorchDispatchMode):
     def _meet(self, operation: Operation, inputs: list[Tensor]) -> None:
         rows = [(tensor, self.places[tensor]) for tensor in inputs if tensor in self.places]
         for twin in self._twins_among(operation, inputs) if rows else ():
-            self.answer(twin.question, any(axes.are_paired(operation, (twin.tensor, twin.place), row) for row in rows))
+            self.answer(
+                twin.question, any(sample_axis.are_paired(operation, (twin.tensor, twin.place), row) for row in rows)
+            )
 
     def _pass_on_twins(self, operation: Operation, inputs: list[Tensor], results: list[Tensor]) -> None:
         if not (sources := self._twins_among(operation, inputs)):
@@ -112,7 +115,7 @@ class _Follower(TorchDispatchMode):
             question.twins += other.twins
             for twin in other.twins:
                 twin.question = question
-        places = [{axes.in_result(operation, s.tensor, s.place, result) for s in sources} for result in results]
+        places = [{sample_axis.in_result(operation, s.tensor, s.place, result) for s in sources} for result in results]
         are_rows = places and all(len(found) == 1 and min(found).axis is not None for found in places)
         if not (are_rows and self._can_be_repeated(operation)) or len(self.twins) > _MOST_TWINS:
             return self.answer(question, False)
@@ -139,13 +142,13 @@ class _Follower(TorchDispatchMode):
     def _pass_on_places(self, operation: Operation, inputs: list[Tensor], results: list[Tensor]) -> None:
         sources = [(tensor, self.places[tensor]) for tensor in inputs if tensor in self.places]
         for result in results if sources else ():
-            found = [axes.in_result(operation, tensor, place, result) for tensor, place in sources]
+            found = [sample_axis.in_result(operation, tensor, place, result) for tensor, place in sources]
             place = next((place for place in found if place.axis is not None), found[0])
             # A tensor in the shape of something that holds no rows has nothing of the samples.
             if place.axis is not None or not operation.name.endswith("_like"):
                 self.mark(result, place)
             if (whole := result._base) is not None and whole not in self.places and result is inputs[0]:
-                self.mark(whole, axes.in_batch(whole, place.samples))
+                self.mark(whole, sample_axis.in_batch(whole, place.samples))
 
     def mark(self, tensor: Tensor, place: Place) -> None:
         if not isinstance(tensor, nn.Parameter):
@@ -259,7 +262,7 @@ def _delivered(batch: batches.Batch) -> None:
     if follower.until is not None and samples.may_train(batch):
         follower.begin()
         for tensor in (tensor for held in batch.tensors if (tensor := held()) is not None):
-            follower.mark(tensor, axes.in_batch(tensor, batch.size))
+            follower.mark(tensor, sample_axis.in_batch(tensor, batch.size))
 
 
 def _forward(forward: steps.Forward) -> None:
@@ -272,7 +275,9 @@ def _forward(forward: steps.Forward) -> None:
     if forward.with_gradients:
         follower.begin()
     inputs = [tensor for _, tensor in forward.inputs]
-    rows = [(tensor, place) for tensor in inputs if (place := axes.in_batch(tensor, len(held.ids))).axis is not None]
+    rows = [
+        (tensor, place) for tensor in inputs if (place := sample_axis.in_batch(tensor, len(held.ids))).axis is not None
+    ]
     leads = not any(tensor in follower.places for tensor in inputs)
     for number, (tensor, place) in enumerate(rows):
         is_first, twin = leads and not number, follower.twins.get(id(tensor))

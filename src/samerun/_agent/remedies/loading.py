@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, Subset
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, loaders, models
 from samerun._agent.loop.batches import Batch, Pass
@@ -15,8 +16,8 @@ from samerun._agent.remedies import replicas
 
 # Each gives an index at most once in a pass. By name, so that nothing is imported for it.
 _ONCE_EACH = frozenset(
-    {"BatchSampler", "BatchSamplerShard", "SkipBatchSampler", "DistributedSampler", "LengthGroupedSampler"}
-    | {"RandomSampler", "SeedableRandomSampler", "SequentialSampler", "SubsetRandomSampler"}
+    {"BatchSampler", "DistributedSampler", "RandomSampler", "SequentialSampler", "SubsetRandomSampler"}
+    | set(frameworks.every(lambda one: one.samplers_without_repeats))
 )
 _DEEPEST = 8
 

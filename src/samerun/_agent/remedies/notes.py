@@ -4,6 +4,8 @@ import os
 import zlib
 from pathlib import Path
 
+from samerun._agent import manifest
+from samerun._agent.hooks import intercept
 from samerun._core.messages import say
 
 MEASURE = "If that is a fault, `check --fix --keep DIR` can measure it for `run --fix --like DIR`"
@@ -24,6 +26,11 @@ def changed(code: str, text: str) -> None:
 
 def could_not(code: str, text: str) -> None:
     _say(f"Limit of the remedy for {code}: {text}.")
+
+
+def say_missing_hooks() -> None:
+    for target in manifest.missing().keys() & intercept.requests.keys():
+        _say(f"Limit of the remedies: they hook into `{target}`, which is missing here, and so may cure less.")
 
 
 def _say(text: str) -> None:

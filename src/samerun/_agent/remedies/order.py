@@ -4,8 +4,7 @@ An order may be fixed on purpose, so without such a reference it stays. The new 
 all ranks share and which a checkpoint holds.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sized
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sized
 from typing import Any
 
 import torch
@@ -16,27 +15,18 @@ from samerun._agent.loop import draws, loaders
 from samerun._agent.loop.batches import Pass
 from samerun._agent.loop.draws import Draw
 from samerun._agent.loop.generators import state_digest
+from samerun._agent.loop.loaders import is_a_frameworks
 from samerun._agent.loop.signals import PerReplica, position
-from samerun._agent.remedies import generators, loading, notes, progress, sample_noise
-from samerun.invariant.keyed import mix
+from samerun._agent.noise import keyed_draws, reseeding
+from samerun._agent.remedies import loading, notes, progress, sample_noise
+from samerun._core.remedies import Measured, Order
+from samerun._tensors.keyed import mix
 
 _CODE = "repeated-order"
 _MOST_REMEMBERED = 100_000
 
 
-@dataclass
-class _Reference:
-    """It reshuffles. Data sets are known by their lengths."""
-
-    # Those that this side does not shuffle at all.
-    unshuffled: list[int] = field(default_factory=list)
-    # Those that it keeps in one order too.
-    fixed: list[int | None] = field(default_factory=list)
-    # The script's own shuffles that a check saw repeat. Any other might be a split that is made again.
-    lines: list[str] = field(default_factory=list)
-
-
-_reference: _Reference | None = None
+_reference: Order | None = None
 # What decides an order -> the step at which it was first used.
 _first_use: PerReplica[dict[Hashable, int]] = PerReplica(dict)
 
@@ -79,14 +69,14 @@ def _begin(source: Pass) -> None:
 
 
 def _has_an_epoch(owner: Any) -> bool:
-    # Accelerate sets its own samplers' epoch, just after a pass begins.
-    if type(owner).__module__.startswith("accelerate.") or getattr(owner, "shuffle", True) is False:
+    # A framework sets its own samplers' epoch, just after a pass begins.
+    if is_a_frameworks(owner) or getattr(owner, "shuffle", True) is False:
         return False
     return callable(getattr(owner, "set_epoch", None)) and isinstance(getattr(owner, "epoch", None), int)
 
 
 def _shuffle(draw: Draw, proceed: Callable[[], Any]) -> Any:
-    if draw.kind != "permutation" or not torch.is_grad_enabled() or not generators.is_generator(draw.generator):
+    if draw.kind != "permutation" or not torch.is_grad_enabled() or not reseeding.is_generator(draw.generator):
         return proceed()
     module = draw.caller.f_globals.get("__name__") or ""
     is_samplers = module == "torch.utils.data.sampler"
@@ -101,14 +91,14 @@ def _shuffle(draw: Draw, proceed: Callable[[], Any]) -> Any:
     draw.keyed_by = mix(state, progress.step())
     notes.changed(_CODE, "a shuffle that is seeded alike in each epoch gets the step count into its seed")
     # What follows from this generator stays as the script had it.
-    result = sample_noise.salted(draw, draw.keyed_by)
+    result = keyed_draws.salted(draw, draw.keyed_by)
     if draw.name != "shuffle":
         draw.run()
     return result
 
 
-def install(measured: Mapping[str, Any]) -> None:
+def install(measured: Measured) -> None:
     global _reference
-    _reference = _Reference(**measured["order"]) if "order" in measured else None
+    _reference = measured.order
     loaders.pass_begun.connect(_begin)
     draws.handle(Layer.REMEDY, _shuffle)

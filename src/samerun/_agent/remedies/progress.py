@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import generators, loaders, steps
 from samerun._agent.loop.signals import PerReplica, position
-from samerun._agent.remedies import replicas
+from samerun._tensors import exchange
 
 # An optimizer that counts no steps, such as SGD, carries this in its first group, and so into checkpoints.
 _COUNT = "samerun_steps"
@@ -51,8 +51,8 @@ def seed() -> int:
         return _own_seed()
     if state.seed is None:
         state.seed = _own_seed()
-    if not state.agreed and replicas.is_grouped():
-        state.seed, state.agreed = replicas.from_first_rank("seed", state.seed), True
+    if not state.agreed and exchange.is_grouped():
+        state.seed, state.agreed = exchange.from_first_rank("seed", state.seed), True
     return state.seed
 
 
@@ -61,7 +61,7 @@ def _own_seed() -> int:
 
 
 def _offer_seed(_: object) -> None:
-    if not _progress().agreed and replicas.is_grouped() and dist.get_rank() == 0:
+    if not _progress().agreed and exchange.is_grouped() and dist.get_rank() == 0:
         seed()
 
 

@@ -1,7 +1,7 @@
 """Keys dropout and other noise by step and sample, where it was seen to belong to the samples."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -9,18 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samerun._agent.hooks.frames import user_stack
 from samerun._agent.hooks.intercept import Layer
 from samerun._agent.loop import draws, steps
 from samerun._agent.loop.draws import Draw, drawn_shape
 from samerun._agent.loop.signals import PerReplica, position, thread
-from samerun._agent.remedies import compiled, draw_keys, generators, keying, lineage, notes, progress, samples
-from samerun._agent.remedies.axes import Place
+from samerun._agent.noise import keyed_draws, reseeding
+from samerun._agent.noise.keyed_draws import CannotKey
+from samerun._agent.remedies import compiled, draw_keys, lineage, notes, progress, samples
 from samerun._agent.remedies.draw_keys import Ticket, book
-from samerun._agent.remedies.keying import CannotKey
 from samerun._agent.remedies.samples import InHand
+from samerun._agent.user_code import user_stack
 from samerun._core import remedies
-from samerun.invariant.keyed import mix
+from samerun._core.remedies import Measured
+from samerun._tensors import sample_axis
+from samerun._tensors.keyed import mix
+from samerun._tensors.sample_axis import Place
 
 _CODE = "shared-noise"
 _MOST_ATTEMPTS = 3
@@ -47,16 +50,6 @@ _measured: dict[str, tuple[bool, int | None]] = {}
 def line_of(draw: Draw) -> str:
     frame = next(iter(user_stack()), None)
     return remedies.line(draw.name, frame.file, frame.line) if frame else f"`{draw.name}`"
-
-
-def salted(draw: Draw, key: int) -> Any:
-    """The draw as it is, from its own generator under another seed."""
-    generator = draw.generator
-    if not generators.is_generator(generator):
-        raise CannotKey
-    with generators.borrowed([generator]):
-        generators.reseed(generator, key)
-        return draw.run()
 
 
 def _cure(draw: Draw, proceed: Callable[[], Any]) -> Any:
@@ -148,7 +141,7 @@ def _judge(draw: Draw, held: InHand, site: _Site) -> Any:
     given = (value for value in (*draw.args, *draw.kwargs.values()) if isinstance(value, Tensor))
     place = next(filter(None, map(lineage.place_of, given)), None)
     if place is None or (place.axis is None and draw.kind != "dropout"):
-        return _on_trial(draw, held, site, line_of(draw)) if generators.is_generator(draw.generator) else None
+        return _on_trial(draw, held, site, line_of(draw)) if reseeding.is_generator(draw.generator) else None
     _conclude(site, line_of(draw), True, place.axis if place.rounds == 1 else _SCATTERED)
     result = _key(draw, held, site.axis)
     # A recurrent layer also returns its last states, whose samples lie along another axis.
@@ -167,7 +160,7 @@ def _on_trial(draw: Draw, held: InHand, site: _Site, line: str) -> Tensor | None
         return None
     probe = _without_a_trace(draw)
     shape = drawn_shape(draw, probe)
-    axis = keying.sample_axis(shape, len(held.ids), _hint(shape, len(held.ids)))
+    axis = sample_axis.guess(shape, len(held.ids), sample_axis.merged_rows(shape, len(held.ids)))
     if axis is None or not isinstance(probe, Tensor) or probe.requires_grad or "out" in draw.kwargs:
         return None
     ticket = book().issue(draw, _name(draw), held, axis, on_trial=True)
@@ -219,21 +212,21 @@ def _numbers(draw: Draw, ticket: Ticket) -> tuple[Any, Remarks]:
         if math.prod(shape) < len(ids) or not shape:
             # A loop over the rows, with one draw for each.
             rounds, row = divmod(earlier, len(ids))
-            result = salted(draw, mix(key, ids[row], rounds))
+            result = keyed_draws.salted(draw, mix(key, ids[row], rounds))
         else:
-            hint = _hint(shape, len(ids)) if ticket.axis is None else ticket.axis
-            result = keying.keyed_numbers(draw, result, mix(key, earlier), ids, hint)
+            hint = sample_axis.merged_rows(shape, len(ids)) if ticket.axis is None else ticket.axis
+            result = keyed_draws.keyed_numbers(draw, result, mix(key, earlier), ids, hint)
         return result, [(notes.changed, f"{line_of(draw)} is keyed by step and sample")]
     except CannotKey:
         limit = f"{line_of(draw)} cannot be keyed by sample. It differs between ranks, but changes with their number"
-        return salted(draw, mix(key, earlier, *ids)), [(notes.could_not, limit)]
+        return keyed_draws.salted(draw, mix(key, earlier, *ids)), [(notes.could_not, limit)]
 
 
 def _dropout(draw: Draw, ticket: Ticket) -> tuple[Tensor, Remarks]:
     given = _first_tensor(draw)
     shape = () if given is None or given.is_nested else given.shape
-    hint = _hint(shape, len(ticket.ids)) if ticket.axis is None else ticket.axis
-    result = keying.keyed_dropout(draw, mix(ticket.key, ticket.earlier), ticket.ids, hint)
+    hint = sample_axis.merged_rows(shape, len(ticket.ids)) if ticket.axis is None else ticket.axis
+    result = keyed_draws.keyed_dropout(draw, mix(ticket.key, ticket.earlier), ticket.ids, hint)
     remarks: Remarks = [(notes.changed, "dropout masks are keyed by step and sample")]
     if draw.name == "scaled_dot_product_attention":
         limit = (
@@ -257,14 +250,9 @@ def _tell(held: InHand, ticket: Ticket, remarks: Remarks) -> None:
         notes.could_not("frozen-noise", f"noise that the script repeats in later steps stays so. {notes.MEASURE}")
 
 
-def _hint(shape: Sequence[int], size: int) -> int | None:
-    """Rows merged with positions are likelier than samples along the last axis."""
-    return 0 if len(shape) > 1 and size not in shape[:-1] else None
-
-
 def _without_a_trace(draw: Draw) -> Any:
     """The generator must not move by an amount that depends on this rank's batch."""
-    with generators.borrowed([draw.generator]):
+    with reseeding.borrowed([draw.generator]):
         return draw.run()
 
 
@@ -273,8 +261,8 @@ def _compiled_code_runs() -> None:
         notes.could_not(_CODE, "no remedy reaches a draw inside `torch.compile`. Use `samerun.invariant` there")
 
 
-def install(measured: Mapping[str, Any], afresh: bool) -> None:
-    _measured.update(measured.get("noise", {}))
+def install(measured: Measured, afresh: bool) -> None:
+    _measured.update(measured.noise)
     samples.install()
     draw_keys.install(afresh)
     lineage.install()

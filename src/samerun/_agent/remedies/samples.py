@@ -7,11 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from samerun._agent.loop import steps
-from samerun._agent.loop.batches import Batch, feed, rows_of
+from samerun._agent.loop.batches import Batch, feed
 from samerun._agent.loop.signals import PerReplica, position
-from samerun._agent.loop.tensors import is_readable
 from samerun._agent.remedies import loading, replicas
-from samerun.invariant.keyed import mix
+from samerun._tensors.access import is_readable
+from samerun._tensors.keyed import mix
+from samerun._tensors.sample_axis import rows_of
 
 _IDS = "remedy ids"
 # More sizes than a full batch and an epoch's last one: ranks may then have different sizes in one step.

@@ -4,9 +4,7 @@ The rate is put in for the step alone, because most schedulers compute the next 
 """
 
 import bisect
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,6 +14,7 @@ from samerun._agent.loop import steps
 from samerun._agent.loop.signals import PerReplica, position
 from samerun._agent.recorder.recording import recorder
 from samerun._agent.remedies import notes, progress, replicas
+from samerun._core.remedies import Measured, Rates
 
 _CODE = "the schedule"
 # Padded shards make a run a little longer than its record.
@@ -24,7 +23,7 @@ _SPARE = 1.02
 
 @dataclass
 class _Course:
-    """`points` hold the samples up to the middle of a step, and then each group's rate."""
+    """One optimizer's `Rates`, and how far it has come in them."""
 
     points: list[list[float]]
     batch: int
@@ -40,7 +39,7 @@ class _Course:
 
 
 class _Schedule:
-    def __init__(self, courses: list[dict[str, Any] | None]) -> None:
+    def __init__(self, courses: list[Rates | None]) -> None:
         self._unclaimed = list(courses)
         self._courses = WeakIdKeyDictionary()
         self._own: list[tuple[Optimizer, list[float]]] = []
@@ -48,7 +47,7 @@ class _Schedule:
     def put_in(self, optimizer: Optimizer) -> None:
         if optimizer not in self._courses:
             given = self._unclaimed.pop(0) if self._unclaimed else None
-            self._courses[optimizer] = given and _Course(**given)
+            self._courses[optimizer] = given and _Course(given.points, given.batch, given.whose)
         course: _Course | None = self._courses[optimizer]
         if course is None:
             return
@@ -89,8 +88,8 @@ def _tell(course: _Course, batch: int) -> None:
         )
 
 
-def install(measured: Mapping[str, Any]) -> None:
-    if courses := measured.get("schedule"):
+def install(measured: Measured) -> None:
+    if courses := measured.schedule:
         schedule = PerReplica(lambda: _Schedule(courses))
         steps.gradients_ready.connect(lambda optimizer: schedule().put_in(optimizer))
         # After `stepped`, where the probe reads the rate.

@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import Subset
 
 from samerun._agent.loop.generators import state_digest
-from samerun._agent.remedies import generators
-from samerun.invariant.keyed import mix
+from samerun._agent.noise import reseeding
+from samerun._tensors.keyed import mix
 
 
 class Entangled(Exception):
@@ -60,7 +60,7 @@ class SeededData:
     def _made(self, make: Callable[[], Any], *samples: int) -> Any:
         seeds = self._seeds
         for generator, key in zip(seeds.generators, seeds.keys, strict=True):
-            generators.reseed(generator, mix(key, *samples))
+            reseeding.reseed(generator, mix(key, *samples))
         sharing = collections.Counter(seeds.keys)
         watched = [n for n, key in enumerate(seeds.keys) if n not in seeds.used or sharing[key] > 1]
         before = {place: state_digest(seeds.generators[place]) for place in watched}
@@ -71,7 +71,7 @@ class SeededData:
             if now != before[place]:
                 seeds.used.add(place)
             # A global generator is often seeded like another, and then never drawn from.
-            if now != before[place] or place >= len(generators.GLOBAL):
+            if now != before[place] or place >= len(reseeding.GLOBAL):
                 states[seeds.keys[place]].add(now)
         if any(len(found) > 1 for found in states.values()):
             raise OutOfStep("generators that were seeded alike are not drawn from in step")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from samerun._agent.hooks.frames import user_stack
 from samerun._agent.hooks.intercept import Layer
 from samerun._agent.loop import draws, models, steps
 from samerun._agent.loop.batches import feed
@@ -19,7 +18,9 @@ from samerun._agent.loop.draws import Draw
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.replay import current_samples, modules, stage, weight_comparison
+from samerun._agent.user_code import user_stack
 from samerun._core.replay import Call, Phase
+from samerun._tensors.access import address
 
 _MOST_CALLS = 20_000
 _OWN_PACKAGES = ("samerun.", "torch.distributed", "torch.optim", "torch.nn.parallel", "torch.utils.data", "torch.amp")
@@ -102,16 +103,11 @@ def _note(name: str, args: Any, kwargs: dict[str, Any], on_noise: bool) -> None:
         call.built_at = stage.here(models.built_at(module))
     target = args[0][0] if args and isinstance(args[0], list | tuple) and args[0] else args[0] if args else None
     if name.endswith("_") and not name.startswith("__r") and isinstance(target, Tensor):
-        call.writes = _written.get(_memory(target), "")
+        call.writes = _written.get(address(target), "")
     call.on_noise = on_noise
     if (key := repr(call)) not in _seen:
         _seen.add(key)
         stage.report.calls.append(call)
-
-
-def _memory(tensor: Tensor) -> int:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and tensor.is_cpu
-    return tensor.data_ptr() if is_plain and not tensor.is_nested else id(tensor)
 
 
 def _drawn(draw: Draw, proceed: Callable[[], Any]) -> Any:
@@ -129,12 +125,12 @@ def _forward(forward: steps.Forward) -> None:
 
 def _stepped(optimizer: Any) -> None:
     if stage.turn() + 1 == stage.told.traced_turn:
-        _written.update({_memory(entry.tensor): name for name, entry in weight_comparison.entries().items()})
+        _written.update({address(entry.tensor): name for name, entry in weight_comparison.entries().items()})
 
 
 def install() -> None:
     if stage.told.traced_turn is not None or stage.told.amended:
         steps.forward_begins.connect(_forward)
         steps.stepped.connect(_stepped)
-        draws.handle(Layer.PROBE, _drawn)
+        draws.handle(Layer.RECORDER, _drawn)
         torch._C._push_on_torch_function_stack(_Calls())

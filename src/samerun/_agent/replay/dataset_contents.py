@@ -14,11 +14,11 @@ from torch.utils.data import IterableDataset
 
 from samerun._agent.loop.loaders import Fetch
 from samerun._agent.loop.signals import thread
-from samerun._agent.loop.tensors import tensors_in
-from samerun._agent.replay import saved_tensors, stage
+from samerun._agent.replay import stage
 from samerun._agent.replay.current_samples import OneSample
-from samerun._agent.replay.summaries import of_array, summary
 from samerun._core.replay import Census, Summary
+from samerun._tensors.access import tensors_in
+from samerun._tensors.sketches import as_array, of_array, of_sample
 
 _KEYS = 8
 _MOST_SAMPLES = 50_000
@@ -73,11 +73,9 @@ def _summaries(dataset: Any, fetch: Fetch, key: int, by_sample: bool) -> Iterato
     for item in items:
         fetch.notes["making"] = OneSample(key)
         if by_sample:
-            yield summary(item)
+            yield of_sample(item)
             continue
         axis = stage.told.axis
-        arrays = [
-            saved_tensors.as_array(tensor.movedim(axis, 0)) for _, tensor in tensors_in(item) if tensor.dim() > axis
-        ]
+        arrays = [as_array(tensor.movedim(axis, 0)) for _, tensor in tensors_in(item) if tensor.dim() > axis]
         whole = itertools.takewhile(lambda array: len(array) == len(arrays[0]), arrays)  # noqa: B023
         yield from (list(map(of_array, row)) for row in zip(*whole, strict=True))

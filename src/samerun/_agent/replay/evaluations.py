@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.batches import feed
-from samerun._agent.loop.tensors import is_distributed, is_readable, strided, tensors_in
-from samerun._agent.replay import current_samples, modules, saved_tensors, stage
-from samerun._agent.skim.copies import rebuilt
-from samerun._core.replay import PADDED_LOSS, ModelCall
+from samerun._agent.replay import current_samples, modules, printing, stage
+from samerun._core.replay import ModelCall
+from samerun._tensors import fingerprints
+from samerun._tensors.access import is_distributed, is_readable, rebuilt, strided, tensors_in, whole
 
 _MOST_TURNS = 4096
 
@@ -46,7 +47,7 @@ def _forward(forward: steps.Forward) -> None:
 def _digest(forward: steps.Forward) -> int | None:
     plain = (tensor for _, tensor in forward.inputs if is_readable(tensor) and not is_distributed(tensor))
     first = next(plain, None)
-    return None if first is None else saved_tensors.digest(saved_tensors.whole(strided(first.detach(), 256)))
+    return None if first is None else fingerprints.of_tensor(whole(strided(first.detach(), 256)))
 
 
 def _forward_ended(forward: steps.Forward, output: Any) -> None:
@@ -71,20 +72,6 @@ def _spoiled(tensor: Tensor) -> Tensor:
     return torch.roll(tensor, 1) * 0.83 if tensor.is_floating_point() else torch.roll(tensor, 1)
 
 
-def _unpadded_loss(call: Call, trainer: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Trainer cuts the rows that pad a last batch from its predictions, but they are in that batch's mean loss."""
-    loss, *rest = call(trainer, model, inputs, *args, **kwargs)
-    accelerator, size = trainer.accelerator, trainer.args.eval_batch_size
-    real = accelerator.gradient_state.remainder if accelerator.gradient_state.end_of_dataloader else 0
-    if loss is not None and accelerator.num_processes > 1 and real > 0 and real % size:
-        # Every rank calls, since they may count their tokens together.
-        own = max(real - accelerator.process_index * size, 1)
-        rows = rebuilt(inputs, lambda tensor: tensor[:own] if tensor.shape[:1] == (size,) else tensor)
-        loss = call(trainer, model, rows, *args, **kwargs)[0]
-        stage.note(stage.report.neutralised, PADDED_LOSS)
-    return (loss, *rest)
-
-
 def _call(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not _to_spoil or module is not _to_spoil[0]:
         return call(module, *args, **kwargs)
@@ -92,9 +79,23 @@ def _call(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return rebuilt(call(module, *args, **kwargs), _spoiled)
 
 
+class _Evaluations:
+    """The replay, as a framework's module sees it."""
+
+    collected = staticmethod(printing.collected)
+    unheard = staticmethod(printing.unheard)
+
+    def first_rows(self, batch: Any, size: int, kept: int) -> Any:
+        return rebuilt(batch, lambda tensor: tensor[:kept] if tensor.shape[:1] == (size,) else tensor)
+
+    def neutralised(self, what: str) -> None:
+        stage.note(stage.report.neutralised, what)
+
+
 def install() -> None:
     steps.forward_begins.connect(_forward)
     steps.forward_ended.connect(_forward_ended)
-    intercept("transformers.trainer:Trainer.prediction_step", Layer.REPLAY, _unpadded_loss)
+    for framework in frameworks.ALL:
+        framework.compare_evaluations(_Evaluations())
     if stage.told.spoiled:
         intercept("torch.nn:Module._call_impl", Layer.REPLAY, _call)

@@ -1,10 +1,10 @@
 """Runs the script in float32: under bfloat16, rounding alone is as large as a wrongly weighted loss."""
 
-import sys
 from typing import Any
 
 import torch
 
+from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.replay import stage
@@ -45,11 +45,7 @@ def _policy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 def _full_products(forward: steps.Forward) -> None:
     if torch.cuda.is_initialized():
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    # A TPU otherwise rounds the operands of products to bfloat16.
-    if set_precision := getattr(
-        getattr(sys.modules.get("torch_xla"), "_XLAC", None), "_xla_set_mat_mul_precision", None
-    ):
-        set_precision("highest")
+    xla.multiply_in_full()
 
 
 def install() -> None:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from samerun._agent.hooks.frames import Stack, user_stack
 from samerun._agent.loop import steps
-from samerun._agent.loop.tensors import is_distributed, is_readable, tensors_in
-from samerun._agent.replay import current_samples, saved_tensors, stage
+from samerun._agent.replay import current_samples, stage
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.replay import Input
+from samerun._tensors.access import has_memory, is_distributed, is_readable, tensors_in
+from samerun._tensors.sketches import as_array
 
 _numbers = itertools.count()
 # The storages of modules' outputs. A model that is fed by another is not fed with data.
@@ -24,8 +24,7 @@ _outputs: list[weakref.ref[Any]] = []
 
 
 def _storage(tensor: Tensor) -> Any:
-    plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.device.type != "xla"
-    return tensor.untyped_storage() if plain else None
+    return tensor.untyped_storage() if has_memory(tensor) else None
 
 
 def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack, place: int | None = None) -> None:
@@ -41,7 +40,7 @@ def _keep(key: str, tensor: Tensor, optional: bool, stack: Stack, place: int | N
     if storage is not None and any(output() is storage for output in _outputs):
         return
     file = Path(stage.told.output, f"input-{os.getpid()}-{next(_numbers)}.npy")
-    np.save(file, saved_tensors.as_array(tensor))
+    np.save(file, as_array(tensor))
     stage.report.inputs.append(Input(stage.turn(), key, str(file), ids, optional, stack[0] if stack else None))
 
 

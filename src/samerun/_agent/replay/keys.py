@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from samerun._agent.loop.steps import in_backward
-from samerun._agent.remedies.keying import CannotKey
-from samerun.invariant import keyed
+from samerun._agent.noise.keyed_draws import CannotKey
+from samerun._tensors import keyed
 
 
 class Keys:

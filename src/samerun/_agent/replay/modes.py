@@ -7,13 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from samerun._agent.hooks.frames import user_stack
+from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import thread
 from samerun._agent.replay import facts, modules, stage
+from samerun._agent.user_code import user_stack
 from samerun._core.replay import Frame
+
+_MODELESS = frameworks.every(lambda one: one.modeless_bases)
 
 _sensitive: ByIdentity[list[tuple[str, nn.Module]]] = ByIdentity()
 _set_at: ByIdentity[Frame | None] = ByIdentity()
@@ -29,7 +32,7 @@ def _reads_its_mode(kind: type) -> bool:
     if issubclass(kind, nn.TransformerEncoder | nn.TransformerEncoderLayer):
         # Only to choose a faster kernel.
         return False
-    own = (base for base in kind.__mro__ if base is not nn.Module and base.__name__ != "PreTrainedModel")
+    own = (base for base in kind.__mro__ if base is not nn.Module and base.__name__ not in _MODELESS)
     members = (member for base in own for name, member in vars(base).items() if name not in ("train", "eval"))
     functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
     return any("training" in _names_in(function.__code__) for function in functions if hasattr(function, "__code__"))

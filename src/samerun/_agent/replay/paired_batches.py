@@ -9,7 +9,6 @@ import io
 import json
 import pickle
 import weakref
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,18 +18,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from samerun._agent.hooks.frames import Stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, loaders
 from samerun._agent.loop.batches import Batch, Pass
 from samerun._agent.loop.loaders import Collation, Fetch
 from samerun._agent.loop.signals import thread
-from samerun._agent.loop.tensors import raw_bytes, tensors_in
 from samerun._agent.replay import current_samples, dataset_contents, paired_rows, saved_bytes, seeding, stage
 from samerun._agent.replay.current_samples import OneSample
-from samerun._agent.replay.summaries import summary
 from samerun._agent.skim.session import is_near
+from samerun._agent.user_code import Stack
 from samerun._core.replay import Sample, Sampled
+from samerun._tensors import fingerprints
+from samerun._tensors.access import tensors_in
+from samerun._tensors.sketches import of_sample
 
 _MOST_INDICES = 200_000
 
@@ -149,7 +149,7 @@ def _note_sampled(reading: _Reading, source: Pass, indices: list[int], dataset: 
 def _weights_of(loader: Any) -> int | None:
     for sampler in loaders.samplers_of(loader):
         if isinstance(weights := getattr(sampler, "weights", None), Tensor) and weights.numel():
-            return zlib.crc32(raw_bytes((weights.double() / weights.max()).type(torch.float16)))
+            return fingerprints.of_tensor((weights.double() / weights.max()).type(torch.float16))
     return None
 
 
@@ -205,7 +205,7 @@ class _Dealer(Collation):
         ids = fetch.notes["ids"] if "ids" in fetch.notes else _next_ids(reading, len(samples))
         is_indexed = fetch.notes.get("indexed", False)
         if ids and is_near() and (stage.told.substitute or stage.told.traced_turn is not None):
-            described = zip(ids, map(summary, samples), strict=True)
+            described = zip(ids, map(of_sample, samples), strict=True)
             stage.report.samples += [Sample(reading.loader, *pair, is_indexed) for pair in described]
         if ids and is_near() and stage.told.substitute:
             offers = zip(ids, samples, strict=True)

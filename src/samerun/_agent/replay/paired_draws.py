@@ -9,22 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Layer
 from samerun._agent.loop import batches, draws, generators, steps
 from samerun._agent.loop.batches import Batch, feed
 from samerun._agent.loop.draws import Draw, drawn_shape, dropout_rate, recurrent_rate_place
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.remedies import keying
-from samerun._agent.remedies.keying import CannotKey
+from samerun._agent.noise import keyed_draws
+from samerun._agent.noise.keyed_draws import CannotKey
 from samerun._agent.replay import current_samples, facts, modules, seeding, stage
 from samerun._agent.replay.keys import Keys
 from samerun._agent.skim.session import is_near
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.replay import DrawSite, Pairing
-from samerun.invariant import keyed
-from samerun.invariant.keyed import mix
+from samerun._tensors import keyed, sample_axis
+from samerun._tensors.access import is_lazy
+from samerun._tensors.keyed import mix
 
-_SAMPLERS = ("torch.utils.data.sampler", "torch.utils.data.distributed", "accelerate.data_loader")
+_SAMPLERS = (
+    "torch.utils.data.sampler",
+    "torch.utils.data.distributed",
+    *frameworks.every(lambda one: one.loading_modules),
+)
 _MOST_SHAPES = 12
 # With one key for all of a place's draws, a loop that draws until it gets something else would never end.
 _ALIKE_IN_A_ROW = 1024
@@ -46,18 +52,7 @@ _expected: list[tuple[Any, int]] = []
 
 def _seeded(draw: Draw, key: int) -> Any:
     """The draw as it is, from a generator that nothing else has touched."""
-    if draw.library != "torch":
-        return keying.shared_numbers(draw, key)
-    generator = draw.generator
-    if not isinstance(generator, torch.Generator):
-        raise CannotKey
-    state = generator.get_state()
-    # The CPU's generator ignores a seed's high bits.
-    generator.manual_seed(key & 0xFFFFFFFF)
-    try:
-        return draw.run()
-    finally:
-        generator.set_state(state)
+    return keyed_draws.salted(draw, key) if draw.library == "torch" else keyed_draws.shared_numbers(draw, key)
 
 
 def _for_one_sample(draw: Draw, sample: current_samples.OneSample, alike: bool = False) -> Any:
@@ -147,7 +142,7 @@ def _dropout(draw: Draw) -> Any:
     is_attention, shape = "attention" in draw.name, () if given.is_nested else tuple(given.shape)
     pairing = "flat" if stage.told.flat_noise else stage.told.pairings.get(site)
     hint = 0 if is_attention else pairing if isinstance(pairing, int) else None
-    axis = keying.sample_axis(shape, len(samples), hint) if samples else None
+    axis = sample_axis.guess(shape, len(samples), hint) if samples else None
     _note(site, draw, len(samples), axis, shape)
     # Where no gradient would show it, a dropout that only this side has stays on, and shows in what is reported.
     is_extra = torch.is_grad_enabled() and facts.lead_lacks(f"dropout {site}")
@@ -166,9 +161,9 @@ def _dropout(draw: Draw) -> Any:
 
 def _keyed_dropout(draw: Draw, given: Tensor, key: int, samples: Any, hint: int | None) -> Tensor:
     # A lazy device would compile each key into a graph of its own.
-    if given.device.type != "xla":
-        return keying.keyed_dropout(draw, key, samples, hint)
-    if draw.name != "dropout" or (axis := keying.sample_axis(given.shape, len(samples), hint)) is None:
+    if not is_lazy(given):
+        return keyed_draws.keyed_dropout(draw, key, samples, hint)
+    if draw.name != "dropout" or (axis := sample_axis.guess(given.shape, len(samples), hint)) is None:
         raise CannotKey
     ones, ids = torch.ones(given.shape, device="cpu"), torch.tensor(samples, device="cpu")
     mask = keyed.dropout(ones, dropout_rate(draw), key, ids, axis=axis).to(given)
@@ -189,13 +184,13 @@ def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
         return result
     result = proceed()
     shape = drawn_shape(draw, result)
-    axis = keying.sample_axis(shape, len(samples), pairing if isinstance(pairing, int) else None) if samples else None
+    axis = sample_axis.guess(shape, len(samples), pairing if isinstance(pairing, int) else None) if samples else None
     _note(site, draw, len(samples), axis, shape)
     if pairing == "own":
         return result
     if pairing == "flat" or (stage.told.flat_noise and not _chooses_rows(draw)):
         stage.note(stage.report.neutralised, "noise (its arguments compared, then one number for all)")
-        return keying.shared_numbers(draw, mix(key, earlier // _ALIKE_IN_A_ROW), flat=True)
+        return keyed_draws.shared_numbers(draw, mix(key, earlier // _ALIKE_IN_A_ROW), flat=True)
     if pairing == "shared" or not samples or (axis is None and pairing != "rows"):
         stage.note(stage.report.neutralised, "draws for a whole batch (made equal)")
         return _shared(draw, mix(key, earlier))
@@ -204,7 +199,7 @@ def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
         rounds, row = divmod(earlier, len(samples))
         return _shared(draw, mix(key, samples[row], rounds))
     try:
-        return keying.keyed_numbers(draw, result, mix(key, earlier), samples, axis)
+        return keyed_draws.keyed_numbers(draw, result, mix(key, earlier), samples, axis)
     except CannotKey:
         _doubt(f"`{draw.name}`{_at(stack)}")
         return _seeded(draw, mix(key, earlier, *samples))
@@ -212,7 +207,7 @@ def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
 
 def _shared(draw: Draw, key: int) -> Any:
     try:
-        return keying.shared_numbers(draw, key)
+        return keyed_draws.shared_numbers(draw, key)
     except CannotKey:
         return _seeded(draw, key)
 

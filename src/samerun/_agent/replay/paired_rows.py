@@ -15,15 +15,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun._agent import loop, replay
-from samerun._agent.hooks.frames import Stack, is_users, user_stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import children, raw_bytes
-from samerun._agent.replay import current_samples, inputs, saved_bytes, saved_tensors, stage
-from samerun._agent.replay.summaries import of_array
+from samerun._agent.replay import current_samples, inputs, saved_bytes, stage
 from samerun._agent.skim.session import is_near
+from samerun._agent.user_code import Stack, is_users, user_stack
 from samerun._core.replay import Sample
+from samerun._tensors.access import children, raw_bytes
+from samerun._tensors.sketches import as_array, of_array
 
 _FROM_A_TENSOR = frozenset({"__getitem__", "index_select", "narrow", "split"})
 _FROM_ROWS = frozenset({"stack", "tensor", "as_tensor", "from_numpy"})
@@ -44,7 +44,7 @@ _forward_window = -1
 def deal(tensor: Tensor, ids: list[int], loader: int, name: str) -> Tensor:
     """The lead's rows for these ids, once its own are described. It stays as it is where the lead has none."""
     rows = tensor.detach().movedim(stage.told.axis, 0).cpu().contiguous()
-    for place, (sample, row) in enumerate(zip(ids, saved_tensors.as_array(rows), strict=True)):
+    for place, (sample, row) in enumerate(zip(ids, as_array(rows), strict=True)):
         if (loader, id(ids), place) not in _described:
             _described[loader, id(ids), place] = ids, Sample(loader, sample, [])
             stage.report.samples.append(_described[loader, id(ids), place][1])

@@ -5,11 +5,12 @@ import numbers
 import re
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, loaders
 from samerun._agent.loop.batches import Pass
@@ -20,21 +21,6 @@ from samerun._core.replay import COLLECTED, Line
 _LONGEST_LINE = 2000
 _MOST_LINES_IN_A_TURN = 4000
 _DIGIT = re.compile(r"\d|nan|inf")
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
-_TRACKERS = (
-    "torch.utils.tensorboard.writer:SummaryWriter.add_scalar",
-    "torch.utils.tensorboard.writer:SummaryWriter.add_scalars",
-    "tensorboardX.writer:SummaryWriter.add_scalar",
-    "wandb.sdk.wandb_run:Run.log",
-    "mlflow.tracking.fluent:log_metric",
-    "mlflow.tracking.fluent:log_metrics",
-    "accelerate.accelerator:Accelerator.log",
-    "transformers.trainer:Trainer.log",
-    "tqdm.std:tqdm.set_postfix",
-    "tqdm.std:tqdm.set_description",
-    "ray.train:report",
-)
-
 # For each pass: the turn of its last batch, and how many lines there were by then.
 _last_batch: weakref.WeakKeyDictionary[Pass, tuple[int, int]] = weakref.WeakKeyDictionary()
 _listeners: weakref.WeakSet["_Listener"] = weakref.WeakSet()
@@ -139,18 +125,14 @@ def _tracked(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
-def _evaluated(call: Call, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What Lightning's callbacks and progress bar get, whether or not it has a logger."""
-    result = call(loop, *args, **kwargs)
-    for text in _values(dict(loop.trainer._logger_connector._callback_metrics)):
+def collected(metrics: Mapping[str, Any]) -> None:
+    for text in _values(metrics):
         note(f"{COLLECTED} {text}")
-    return result
 
 
-def _sanity_check(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """It takes two batches of whatever size, only to see that nothing fails."""
+def unheard(run: Callable[[], Any]) -> Any:
     count = len(stage.report.lines)
-    result = call(*args, **kwargs)
+    result = run()
     del stage.report.lines[count:]
     return result
 
@@ -163,8 +145,5 @@ def install() -> None:
         if isinstance(stream, io.TextIOWrapper):
             _listen(stream)
     intercept("builtins:open", Layer.REPLAY, _open)
-    for target in _TRACKERS:
+    for target in manifest.REPORTING:
         intercept(target, Layer.REPLAY, _tracked)
-    for package in _LIGHTNING:
-        intercept(f"{package}.trainer.trainer:Trainer._run_sanity_check", Layer.REPLAY, _sanity_check)
-        intercept(f"{package}.loops.evaluation_loop:_EvaluationLoop._on_evaluation_end", Layer.REPLAY, _evaluated)

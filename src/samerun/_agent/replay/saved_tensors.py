@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samerun._agent.loop import lazy
-from samerun._agent.loop.tensors import is_distributed, local, raw_bytes
+from samerun._agent.frameworks import xla
 from samerun._agent.replay import saved_bytes, stage
 from samerun._core.replay import Difference
+from samerun._tensors import fingerprints
+from samerun._tensors.access import is_distributed, is_lazy, raw_bytes, whole
+from samerun._tensors.sketches import Array
 
 _CHUNK = 1 << 20
-
-Array = np.ndarray[Any, Any]
 
 
 class Saved(NamedTuple):
@@ -35,29 +35,14 @@ class Saved(NamedTuple):
 _latest: dict[tuple[str, str], Saved] = {}
 
 
-def whole(tensor: Any) -> Tensor:
-    """On the host, in float32 unless it is wider or no float. For a sharded tensor, every rank must ask."""
-    values = local(tensor.full_tensor() if is_distributed(tensor) else tensor).cpu()
-    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
-
-
 def read(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    lazy.compute(list(tensors.values()))
+    xla.compute(list(tensors.values()))
     return ((name, whole(tensor)) for name, tensor in tensors.items())
-
-
-def digest(values: Tensor) -> int:
-    return zlib.crc32(raw_bytes(values))
-
-
-def as_array(tensor: Tensor) -> Array:
-    values = whole(tensor).clone()
-    return (torch.view_as_real(values) if values.is_complex() else values).numpy()
 
 
 def save(series: str, moment: str, name: str, values: Tensor) -> Saved:
     """A tensor that is what it last was in this series takes no more room."""
-    last, found = _latest.get((series, name)), digest(values)
+    last, found = _latest.get((series, name)), fingerprints.of_tensor(values)
     if last is None or last.digest != found or last.shape != list(values.shape):
         dtype = str(values.dtype).removeprefix("torch.")
         last = _latest[series, name] = Saved(f"{moment} {name}", found, dtype, list(values.shape))
@@ -82,7 +67,7 @@ def assign(tensor: Any, values: Tensor) -> None:
                 tensor.copy_(values)
         elif all(tensor.stride()) or tensor.is_contiguous():
             # Through `.data`, so that a graph which holds the tensor stays valid. A lazy tensor has no such alias.
-            (tensor if tensor.device.type == "xla" else tensor.data).copy_(values)
+            (tensor if is_lazy(tensor) else tensor.data).copy_(values)
 
 
 def perturb(values: Tensor, size: float, name: str) -> Tensor:

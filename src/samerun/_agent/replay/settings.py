@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import clipping, steps
-from samerun._agent.replay import facts, printing, saved_bytes, saved_tensors, stage
+from samerun._agent.replay import facts, printing, saved_bytes, stage
 from samerun._core.replay import METRIC, StepReport
+from samerun._tensors import schedulers
+from samerun._tensors.access import whole
 
 # They choose a kernel, and not the rule.
 _KERNELS = frozenset({"foreach", "fused", "capturable", "differentiable", "params"})
-_PLATEAU = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown")
+
 
 _own: list[tuple[dict[str, Any], str, Any]] = []
 _clip: list[tuple[float, float]] = []
@@ -97,7 +100,7 @@ def _limit(name: str, keyword: str) -> Call:
 
 def _note_clip(norm: Any, limit: float, by_norm: bool) -> None:
     if by_norm and limit and stage.is_compared():
-        _clip.append((float(saved_tensors.whole(norm)), limit))
+        _clip.append((float(whole(norm)), limit))
 
 
 def _plateau(call: Call, scheduler: Any, /, metrics: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,8 +108,7 @@ def _plateau(call: Call, scheduler: Any, /, metrics: Any, *args: Any, **kwargs: 
     with contextlib.suppress(TypeError, ValueError):
         own, name = float(metrics), f"metric {stage.turn()} {len(_metrics)}"
         printing.note(f"{METRIC} {own!r}")
-        given = {key: _plain(getattr(scheduler, key, None)) for key in _PLATEAU}
-        facts.note("plateau", {**given, "min_lr": sorted(set(getattr(scheduler, "min_lrs", ())))})
+        facts.note("plateau", {key: _plain(value) for key, value in schedulers.plateau_settings(scheduler).items()})
         facts.note(f"plateau step {len(_metrics) + 1}", True)
         if stage.told.lead:
             saved_bytes.put_value(name, own)
@@ -119,8 +121,7 @@ def _plateau(call: Call, scheduler: Any, /, metrics: Any, *args: Any, **kwargs: 
 def install() -> None:
     steps.stepped.connect(_after_update)
     clipping.clipped.connect(_note_clip)
-    for name in ("clip_grad_norm_", "_clip_grads_with_norm_"):
-        intercept(f"torch.nn.utils.clip_grad:{name}", Layer.REPLAY, _limit("norm", "max_norm"))
-    intercept("torch_xla._patched_functions:clip_grad_norm_", Layer.REPLAY, _limit("norm", "max_norm"))
+    for target in (*manifest.CLIPPING_BY_NORM, "torch.nn.utils.clip_grad:_clip_grads_with_norm_"):
+        intercept(target, Layer.REPLAY, _limit("norm", "max_norm"))
     intercept("torch.nn.utils.clip_grad:clip_grad_value_", Layer.REPLAY, _limit("value", "clip_value"))
     intercept("torch.optim.lr_scheduler:ReduceLROnPlateau.step", Layer.REPLAY, _plateau)

@@ -12,15 +12,17 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from samerun._agent.hooks.frames import Stack, user_stack
+from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop.signals import Signal, position, thread
 from samerun._agent.recorder import ending
 from samerun._agent.recorder.recording import is_checking
 from samerun._agent.recorder.writer import Writer
 from samerun._agent.skim.session import asleep
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record.schema import Status
 from samerun._core.replay import Deal, Frame, Instructions, Report
+from samerun._tensors import exchange
 
 told: Instructions
 report = Report()
@@ -29,13 +31,13 @@ finishing: Signal[[]] = Signal()
 _status: Writer | None = None
 _rank = 0
 # A loader's worker is forked from a process that trains, and must not report for it.
-_trainer: int | None = None
+_training_process: int | None = None
 
 
 def rank() -> int:
     """Also once the script has destroyed its process group."""
     global _rank
-    if dist.is_available() and dist.is_initialized():
+    if exchange.has_group():
         _rank = dist.get_rank()
     return _rank
 
@@ -73,9 +75,9 @@ def note(items: list[str], text: str) -> None:
 
 def show_progress(ended: str = "", calls: int = 0) -> None:
     """`calls` counts the work within a slow step, which would otherwise look like a hang."""
-    global _status, _trainer
-    if _trainer != os.getpid():
-        _status, _trainer = Writer(Path(told.output), "status"), os.getpid()
+    global _status, _training_process
+    if _training_process != os.getpid():
+        _status, _training_process = Writer(Path(told.output), "status"), os.getpid()
     assert _status is not None
     _status.set_status(Status(position().steps, position().backwards, batches=calls, inside="the replay", ended=ended))
 
@@ -102,12 +104,12 @@ def give_up(reason: str) -> NoReturn:
 
 
 def _end(crashed: bool) -> None:
-    global _trainer
-    if _trainer == os.getpid() and report.steps:
+    global _training_process
+    if _training_process == os.getpid() and report.steps:
         if not crashed:
             finishing()
         _write("crashed" if crashed else "finished")
-        _trainer = None
+        _training_process = None
 
 
 def _ending(call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +137,6 @@ def install(file: Path) -> None:
     global told
     told = pickle.loads(file.read_bytes())
     atexit.register(_at_exit)
-    intercept("multiprocessing.process:BaseProcess.run", Layer.REPLAY, _ending)
-    # Ray kills its workers once this has run in them.
-    intercept("ray.train.torch.config:_shutdown_torch", Layer.REPLAY, _ending)
+    for target in manifest.ENDING_A_WORKER:
+        intercept(target, Layer.REPLAY, _ending)
     intercept("torch.distributed.distributed_c10d:destroy_process_group", Layer.REPLAY, _before_destroying)

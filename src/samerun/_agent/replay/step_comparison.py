@@ -16,10 +16,10 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, models, steps
 from samerun._agent.loop.batches import Batch, feed
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import is_distributed, tensors_in
 from samerun._agent.replay import current_samples, facts, saved_bytes, saved_tensors, settings, stage, weight_comparison
 from samerun._agent.replay.saved_tensors import Saved
 from samerun._core.replay import StepReport
+from samerun._tensors.access import address, is_distributed, tensors_in, whole
 
 _SKETCH = 64
 _TURNS_WITH_A_LOSS = 16
@@ -51,7 +51,7 @@ def _backward(call: Call, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     if not (steps.in_backward() or thread.module_depth):
         if stage.is_traced() and not position().micro_batch:
             left = (tensor for tensor in weight_comparison.held_tensors() if type(tensor.grad) is Tensor)
-            _left_over.update(id(tensor) for tensor in left if saved_tensors.whole(tensor.grad).any())
+            _left_over.update(id(tensor) for tensor in left if whole(tensor.grad).any())
         if stage.turn() < _TURNS_WITH_A_LOSS or stage.is_traced():
             _losses.extend(loss.detach() for _, loss in tensors_in(tensors) if loss.numel() == 1)
         if stage.told.loss_factor != 1 and isinstance(tensors, Tensor):
@@ -85,7 +85,7 @@ def _gradients_ready(optimizer: Optimizer) -> None:
     report = _current = StepReport(turn, type(optimizer).__name__, _ids.copy())
     stage.report.steps.append(report)
     if _losses and not any(map(is_distributed, _losses)):
-        report.loss = sum(float(saved_tensors.whole(loss).real) for loss in _losses) / _loss_scale
+        report.loss = sum(float(whole(loss).real) for loss in _losses) / _loss_scale
     # A fused optimizer is handed gradients that GradScaler has not unscaled.
     scale = float(getattr(optimizer, "grad_scale", None) or 1)
     if theirs is None:
@@ -164,7 +164,7 @@ def _note_tensors(optimizer: Optimizer, names: dict[int, str], own: set[int]) ->
             name = f"{model.key}/{part}"
             if not is_parameter:
                 continue
-            if (first := places.setdefault(_memory_of(tensor), name)) != name:
+            if (first := places.setdefault(address(tensor), name)) != name:
                 ties.append([name, first])
             elif not tensor.requires_grad and (id(tensor) in own or id(tensor) not in held):
                 frozen.append(name)
@@ -179,12 +179,6 @@ def _note_tensors(optimizer: Optimizer, names: dict[int, str], own: set[int]) ->
 
 def _built_at(module: nn.Module) -> Any:
     return stage.here(models.built_at(module))
-
-
-def _memory_of(tensor: Tensor) -> int:
-    """Two parameters may be one by their storage. Not every kind of tensor shows that."""
-    is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided and tensor.device.type != "xla"
-    return (tensor.data_ptr() if is_plain and tensor.numel() else 0) or id(tensor)
 
 
 def _stepped(optimizer: Optimizer) -> None:

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from samerun._agent.hooks.frames import user_stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import models, steps
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import is_distributed, is_readable, tensors_in
-from samerun._agent.replay import current_samples, saved_tensors, stage, weight_comparison
+from samerun._agent.replay import current_samples, stage, weight_comparison
+from samerun._agent.user_code import user_stack
 from samerun._core.replay import Traced
+from samerun._tensors import sample_axis
+from samerun._tensors.access import is_distributed, is_readable, tensors_in, whole
 
 _MOST_COLUMNS = 128
 
@@ -32,10 +33,6 @@ _in_call: list[tuple[weakref.ref[Tensor], Traced]] = []
 
 def _is_traced() -> bool:
     return stage.is_traced() and not steps.in_backward()
-
-
-def _axes(shape: torch.Size, samples: int) -> list[int]:
-    return [axis for axis, length in enumerate(shape) if length == samples or (not axis and length % samples == 0)]
 
 
 def _rows(tensor: Tensor, axis: int, samples: int) -> Tensor:
@@ -66,7 +63,7 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
             continue
         if not (torch.is_grad_enabled() or module.training):
             continue
-        axes = _axes(tensor.shape, len(ids))
+        axes = sample_axis.candidates(tensor.shape, len(ids))
         built_at, called_at = (next(iter(stack), None) for stack in (models.built_at(module), user_stack()))
         key = f"{model}/{name} {earlier} {path} {torch.is_grad_enabled()}"
         is_outermost = bool(_outermost) and module is _outermost[0]
@@ -75,7 +72,7 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
         for earlier_output, inner in _in_call if is_outermost else ():
             inner.outermost |= earlier_output() is tensor
         _in_call.append((weakref.ref(tensor), traced))
-        values = saved_tensors.whole(tensor).clone()
+        values = whole(tensor).clone()
         traced.values = {axis: _summary(*[_rows(values, axis, len(ids))] * 2) for axis in axes}
         traced.starts = {axis: _corner(values, axis, len(ids), slice(2)) for axis in axes}
         traced.ends = {axis: _corner(values, axis, len(ids), slice(-2, None)) for axis in axes}
@@ -88,7 +85,7 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
 def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> None:
     if gradient is None or traced.backward_order is not None:
         return
-    traced.backward_order, gradient, samples = next(_backward_order), saved_tensors.whole(gradient), len(traced.ids)
+    traced.backward_order, gradient, samples = next(_backward_order), whole(gradient), len(traced.ids)
     for axis in traced.values:
         rows, slopes = _rows(values, axis, samples), _rows(gradient, axis, samples)
         traced.gradients[axis] = _summary(slopes, rows)
@@ -126,7 +123,7 @@ class _Reductions(TorchFunctionMode):
 
 def _gradient_norm() -> float:
     gradients = [tensor.grad for tensor in weight_comparison.parameters().values() if type(tensor.grad) is Tensor]
-    return math.hypot(*(float(saved_tensors.whole(gradient).norm()) for gradient in gradients))
+    return math.hypot(*(float(whole(gradient).norm()) for gradient in gradients))
 
 
 def _backward_ended() -> None:

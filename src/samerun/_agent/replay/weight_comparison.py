@@ -15,17 +15,19 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from samerun._agent.hooks.frames import Stack
+from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import batches, lazy, models, state, steps
+from samerun._agent.loop import batches, models, state, steps
 from samerun._agent.loop.batches import feed
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.models import Model
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import is_distributed, is_readable
 from samerun._agent.replay import current_samples, saved_bytes, saved_tensors, seeding, stage
 from samerun._agent.replay.saved_tensors import Saved
+from samerun._agent.user_code import Stack
 from samerun._core.replay import Difference, Moved, Start
+from samerun._tensors import fingerprints
+from samerun._tensors.access import is_distributed, is_readable
 
 _MOST_REPORTS_OF_A_TENSOR = 8
 
@@ -126,7 +128,7 @@ def follow(moment: str, tensors: Mapping[str, Entry], differs: Listener | None, 
             saved_tensors.assign(
                 entry.tensor, saved_tensors.perturb(wanted.load(), told.perturbation, f"{moment} {name}")
             )
-        elif saved_tensors.digest(values) != wanted.digest:
+        elif fingerprints.of_tensor(values) != wanted.digest:
             given = wanted.load()
             if before is None or moment.startswith("start"):
                 _note_start(name, entry, values, given)
@@ -157,7 +159,7 @@ def _keep(name: str, entry: Entry, saved: Saved) -> Saved:
 
 def _note_movement(name: str, entry: Entry, values: Tensor) -> None:
     """Of state that the lead does not have."""
-    if entry.kind == "weight" and _own_digests.setdefault(name, digest := saved_tensors.digest(values)) != digest:
+    if entry.kind == "weight" and _own_digests.setdefault(name, digest := fingerprints.of_tensor(values)) != digest:
         stage.note(stage.report.moving, name)
         if frame := stage.here(entry.stack):
             stage.report.places.setdefault(name, frame)
@@ -188,7 +190,7 @@ def _start(moment: str, tensors: dict[str, Entry]) -> None:
             continue
         if not stage.told.lead and (name not in theirs or theirs[name].shape != list(tensor.shape)):
             stage.give_up(f"`{name.partition('/')[2]}` has no counterpart of its shape in the reference's model")
-        if tensor.is_floating_point() and lazy.stored_type(tensor).itemsize < 4:
+        if tensor.is_floating_point() and xla.stored_type(tensor).itemsize < 4:
             stage.note(
                 stage.report.doubts, "the weights are in 16 bits, whose rounding hides the cause; load them in float32"
             )

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from samerun._agent.hooks.frames import user_stack
 from samerun._agent.hooks.intercept import Call, Layer, intercept, together
 from samerun._agent.loop import steps
 from samerun._agent.loop.signals import position, thread
@@ -16,9 +15,10 @@ from samerun._agent.recorder import ending
 from samerun._agent.recorder.recording import recorder
 from samerun._agent.restart.kept_tensors import Keeping
 from samerun._agent.restart.snapshots import Moments
-from samerun._agent.skim.agreement import propose, proposed
+from samerun._agent.user_code import user_stack
 from samerun._core.jobs import RestartWatch
 from samerun._core.record import schema
+from samerun._tensors.exchange import propose, proposed
 
 _COMPARED_STEPS = 8
 # A long script that never saves must not be trained to its end.
@@ -107,8 +107,8 @@ def install(job: RestartWatch) -> None:
     checkpoints = _Checkpoints(Path(job.folder), job.step)
     with together():
         for target in _SAVES:
-            intercept(target, Layer.PROBE, checkpoints.save)
+            intercept(target, Layer.RECORDER, checkpoints.save)
         for target in (*_LOADS, f"{_DISTRIBUTED}.state_dict_loader:load"):
-            intercept(target, Layer.PROBE, checkpoints.load)
+            intercept(target, Layer.RECORDER, checkpoints.load)
     steps.gradients_ready.connect(checkpoints.before_update)
     steps.step_counted.connect(checkpoints.after_update)

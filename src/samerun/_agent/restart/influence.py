@@ -12,13 +12,13 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop.heap import storage_of
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.state import Kept
-from samerun._agent.loop.tensors import tensors_in
+from samerun._tensors import random_operators
+from samerun._tensors.access import tensors_in
 
-_OVERWRITES = frozenset(
-    {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "_foreach_copy_", "_foreach_zero_"}
-)
-_TAKES_ONLY_THE_SHAPE = frozenset(
-    {f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")}
+_OVERWRITES = random_operators.OVERWRITING | {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+_TAKES_ONLY_THE_SHAPE = (
+    random_operators.SHAPED_LIKE
+    | {f"{kind}_like" for kind in ("empty", "full", "ones", "zeros")}
     | {f"new_{kind}" for kind in ("empty", "full", "ones", "tensor", "zeros")}
 )
 _TAKES_ONLY_THE_FIRST = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
@@ -40,7 +40,7 @@ class Influence(TorchFunctionMode):
         for one in kept:
             self._memories[storage_of(one.tensor)].marks |= self._bits[one.name]
         self._in_loss = 0
-        intercept("torch.autograd:backward", Layer.PROBE, self._backward)
+        intercept("torch.autograd:backward", Layer.RECORDER, self._backward)
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def reaches_loss(self, one: Kept) -> bool:

@@ -1,16 +1,17 @@
 """Describes the tensors that no optimizer holds, in the step after a checkpoint and the few that follow."""
 
-import zlib
 from collections.abc import Callable
 
 from torch import Tensor
 
-from samerun._agent.loop import batches, lazy, state, steps
-from samerun._agent.loop.tensors import local, raw_bytes, strided
+from samerun._agent.frameworks import xla
+from samerun._agent.loop import batches, state, steps
 from samerun._agent.recorder import optimizers
 from samerun._agent.recorder.recording import recorder
 from samerun._agent.restart.influence import Influence
 from samerun._core.record import schema
+from samerun._tensors import fingerprints
+from samerun._tensors.access import local, strided
 
 _MOST_VALUES = 1 << 14
 _MOST_SHOWN = 4
@@ -60,15 +61,14 @@ class Keeping:
 
 def _described(kept: list[state.Kept]) -> dict[str, schema.Kept]:
     samples = [strided(local(one.tensor), _MOST_VALUES) for one in kept]
-    if any(map(lazy.is_lazy, samples)):
-        lazy.compute(samples)
+    xla.compute(samples)
     return {
         one.name: schema.Kept(
             one.name,
             one.kind,
             recorder().site(one.stack),
             list(one.tensor.shape),
-            [zlib.crc32(raw_bytes(sample))],
+            [fingerprints.of_tensor(sample)],
             _shown(sample),
         )
         for one, sample in zip(kept, samples, strict=True)

@@ -1,9 +1,5 @@
 """Describes a run just before an update: its samples, generators, rates, weights and optimizer state."""
 
-import contextlib
-import copy
-import types
-import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,16 +7,17 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from samerun._agent.hooks.frames import Stack, user_stack
 from samerun._agent.hooks.intercept import Layer
 from samerun._agent.loop import batches, draws, generators, steps
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import is_readable, local, raw_bytes, strided
 from samerun._agent.recorder import optimizers
 from samerun._agent.recorder import step_events as recorded
 from samerun._agent.recorder.initial_weights import finite
 from samerun._agent.recorder.recording import recorder
+from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record import schema
+from samerun._tensors import fingerprints, schedulers
+from samerun._tensors.access import is_readable
 
 _MOST_VALUES = 1 << 14
 _MOST_DRAWS = 64
@@ -36,7 +33,7 @@ class Moments:
         self._draws: dict[Stack, tuple[int, Stack]] = {}
         batches.trained.connect(self._trained)
         steps.forward_begins.connect(self._forward)
-        draws.handle(Layer.PROBE, self._draw)
+        draws.handle(Layer.RECORDER, self._draw)
 
     def _trained(self, batch: batches.Batch) -> None:
         self._indices += batch.indices or []
@@ -78,36 +75,22 @@ def _describe(moment: schema.Moment, optimizer: Optimizer) -> None:
     states = [state[tensor] for tensor in parameters if state.get(tensor)]
     moment.weights = _digest(parameters)
     moment.state = _digest(own[key] for own in states for key in sorted(own, key=str)) if states else None
-    moment.rates = _rates(optimizer)
-    if (scheduler := optimizers.scheduler_of(optimizer)) is not None:
-        moment.ticks, moment.forecast = int(scheduler.last_epoch), _forecast(scheduler, optimizer)
+    moment.rates = _storable(schedulers.rates_of(optimizer))
+    scheduler = optimizers.scheduler_of(optimizer)
+    moment.ticks = optimizers.ticks_of(optimizer)
+    # A schedule that is stepped once an epoch shows nothing in a few steps.
+    moment.forecast = _storable(schedulers.forecast(scheduler, optimizer, _FORECAST_TICKS))
 
 
-def _rates(optimizer: Any) -> list[float]:
-    return [finite(rate) or 0.0 for rate in steps.rates_of(optimizer)]
-
-
-def _forecast(scheduler: Any, optimizer: Optimizer) -> list[float]:
-    """The next rates, from a copy: a schedule that is stepped once an epoch shows nothing in a few steps."""
-    if type(scheduler).__module__ != "torch.optim.lr_scheduler" or hasattr(scheduler, "_schedulers"):
-        return []
-    twin, rates = copy.copy(scheduler), []
-    groups = [{**group, "lr": rate} for group, rate in zip(optimizer.param_groups, _rates(optimizer), strict=True)]
-    twin.optimizer, twin._step_count = types.SimpleNamespace(param_groups=groups), 2
-    # It may run out, need a metric, or call a function of the user's that was not made for these ticks.
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for _ in range(_FORECAST_TICKS):
-            twin.step()
-            rates.append(_rates(twin.optimizer)[0])
-    return rates
+def _storable(rates: list[float]) -> list[float]:
+    return [finite(rate) or 0.0 for rate in rates]
 
 
 def _digest(values: Iterable[Any]) -> int:
     digest = 0
     for value in values:
         if isinstance(value, Tensor) and is_readable(value):
-            digest = zlib.crc32(raw_bytes(strided(local(value), _MOST_VALUES)), digest)
+            digest = fingerprints.of_tensor(value, _MOST_VALUES, digest)
         elif isinstance(value, int | float):
             digest = zlib.crc32(repr(float(value)).encode(), digest)
     return digest

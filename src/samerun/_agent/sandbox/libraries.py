@@ -13,12 +13,12 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
-from samerun._agent.hooks.frames import is_standard_library, is_users
 from samerun._agent.hooks.imports import when_imported
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.sandbox.overlay import Overlay
 from samerun._agent.sandbox.references import redirect_class
 from samerun._agent.sandbox.trust import refusal
+from samerun._agent.user_code import is_standard_library, is_users
 
 # These write through Python, through `native`'s redirections, or through the calls that are refused below.
 _KNOWN = {

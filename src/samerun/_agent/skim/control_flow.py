@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from samerun._agent.hooks.frames import is_users
+from samerun._agent import frameworks
+from samerun._agent.frameworks.base import Loop
 from samerun._agent.skim.syntax import beyond_printing, called, tree_of
+from samerun._agent.user_code import is_users
 
 _Loop = ast.For | ast.While
-_LOOP_OWNERS = ("lightning", "pytorch_lightning", "transformers")
+LOOP_OWNERS = frameworks.every(lambda one: one.packages if one.runs_the_loop else ())
 _PASSING_ON = ("enumerate", "tqdm")
 _DEEPEST = 3
 _MOST_MEMBERS = 256
@@ -24,6 +26,11 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def framework_loop() -> Loop | None:
+    """The one that the caller is inside."""
+    return next((loop for frame in frames() for one in frameworks.ALL if (loop := one.loop_at(frame))), None)
 
 
 @functools.cache
@@ -46,7 +53,7 @@ def _has_exit(loop: _Loop) -> bool:
 
 def may_leave_early() -> bool:
     """Whether the training loop may end on a metric, as early stopping does. Skimming makes every metric stall."""
-    if any((frame.f_globals.get("__name__") or "").startswith(_LOOP_OWNERS) for frame in frames()):
+    if any((frame.f_globals.get("__name__") or "").startswith(LOOP_OWNERS) for frame in frames()):
         return True
     loops = [loop for frame in frames() if is_users(frame) for loop in _loops(frame)]
     return not loops or any(map(_has_exit, loops))

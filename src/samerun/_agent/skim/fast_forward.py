@@ -4,12 +4,13 @@ import threading
 from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
+from samerun._agent.frameworks.base import Loop
 from samerun._agent.loop.batches import Pass
 from samerun._agent.loop.signals import position
 from samerun._agent.recorder.recording import recorder
-from samerun._agent.skim import control_flow, framework_loops
-from samerun._agent.skim.framework_loops import FrameworkLoop
+from samerun._agent.skim import control_flow, hooks
 from samerun._agent.skim.reading import Reading, Readings
 from samerun._agent.skim.repeated_updates import Routine, Turns
 from samerun._agent.skim.session import Session
@@ -69,14 +70,14 @@ class FrameworkLeaps:
     When to decide depends on the count of steps alone, so all ranks vote at the same steps.
     """
 
-    def __init__(self, session: Session, routine: Routine, readings: Readings, loop: FrameworkLoop) -> None:
+    def __init__(self, session: Session, routine: Routine, readings: Readings, loop: Loop) -> None:
         self._session, self._routine, self._readings = session, routine, readings
         self._follow(loop)
         session.step_begins.connect(self._before_step)
         session.fell_asleep.connect(self._watch_afresh)
 
-    def _follow(self, loop: FrameworkLoop) -> None:
-        self._loop, self._is_steered = loop, loop.is_steered()
+    def _follow(self, loop: Loop) -> None:
+        self._loop, self._is_steered = loop, loop.needs_every_step() or hooks.act_on_the_step(loop)
         self._evaluations: set[int] = set()
         self._watch_afresh()
 
@@ -85,14 +86,14 @@ class FrameworkLeaps:
 
     def _before_step(self, optimizer: Optimizer) -> None:
         if not self._loop.steps(optimizer):
-            if (loop := framework_loops.running()) is None or not loop.steps(optimizer):
+            if (loop := control_flow.framework_loop()) is None or not loop.steps(optimizer):
                 return
             self._follow(loop)
         routine = self._routine
         if self._countdown == 0:
             assert routine.watched is not None
             turns, routine.watched = routine.watched, None
-            is_free = turns.are_alike and not self._is_steered and self._loop == framework_loops.running()
+            is_free = turns.are_alike and not self._is_steered and self._loop == control_flow.framework_loop()
             steps = self._free_steps(turns) if is_free else 0
             leaps = routine.is_agreed(steps) and steps > 0
             if leaps:
@@ -107,7 +108,7 @@ class FrameworkLeaps:
     def _free_steps(self, turns: Turns) -> int:
         loop, reading = self._loop, self._readings.latest
         limits = [loop.steps_left(), turns.within(self._session.free_steps())]
-        if loop.reads_a_stream():
+        if isinstance(loop.dataset(), IterableDataset):
             # Where a stream ends is then never seen, so it is only leapt over where it could not be read in time.
             if not (
                 self._session.event.unread_stream or self._steps_wanted() > _STEPS_A_SECOND * self._session.seconds
@@ -130,7 +131,7 @@ class FrameworkLeaps:
         return steps if real_steps is None else min(steps, real_steps.last_start - position().steps)
 
     def _leap(self, turns: Turns, steps: int) -> None:
-        if not self._loop.reads_a_stream():
+        if not isinstance(self._loop.dataset(), IterableDataset):
             assert self._readings.latest is not None
             self._readings.latest.skip(steps * self._loop.accumulation)
         elif not self._session.event.unread_stream:

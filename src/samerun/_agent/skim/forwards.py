@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop.batches import feed, rows_of
+from samerun._agent.loop.batches import feed
 from samerun._agent.loop.identity import ByIdentity, serial
 from samerun._agent.loop.models import is_transparent, model_of
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import tensors_in
 from samerun._agent.recorder import signatures
-from samerun._agent.skim.copies import rebuilt
 from samerun._agent.skim.session import Session
+from samerun._tensors.access import rebuilt, tensors_in
+from samerun._tensors.sample_axis import rows_of
 
 # A module, whether gradients are on, and whether it is in training mode.
 Mode = tuple[int, bool, bool]

@@ -3,19 +3,18 @@
 import ast
 import inspect
 from types import CodeType
-from typing import Any
 
+from samerun._agent.frameworks.base import Loop
+from samerun._agent.skim.control_flow import LOOP_OWNERS
 from samerun._agent.skim.syntax import beyond_printing, name_of, tree_of
 
-_TRUSTED = ("builtins", "abc", "typing", "torch", "transformers", "lightning", "lightning_fabric", "pytorch_lightning")
-_STEP_NUMBERS = ("global_step", "total_batch_idx", "num_input_tokens_seen", "total_flos")
-# Lightning's hooks that are told the batch's number, and its place among their arguments.
-_BATCH_NUMBER_AT = {"training_step": 2, "optimizer_step": 2, "on_train_batch_start": -1, "on_train_batch_end": -1}
+_TRUSTED = ("builtins", "abc", "typing", "torch", *LOOP_OWNERS)
 
 
-def act_on_the_step(parts: list[Any]) -> bool:
-    """Whether these objects' own methods may set a rate, or depend on the step's number or on a count of their own."""
-    kinds = {kind for part in parts for kind in type(part).__mro__ if kind.__module__.partition(".")[0] not in _TRUSTED}
+def act_on_the_step(loop: Loop) -> bool:
+    """Whether the user's own methods may set a rate, or depend on the step's number or on a count of their own."""
+    bases = (kind for part in loop.extensions() for kind in type(part).__mro__)
+    kinds = {kind for kind in bases if kind.__module__.partition(".")[0] not in _TRUSTED}
     members = [member for kind in kinds for member in vars(kind).values() if inspect.isfunction(member)]
     codes = [getattr(inspect.unwrap(member), "__code__", member.__code__) for member in members]
     # A dataclass's methods are generated, and have no file.
@@ -27,7 +26,7 @@ def act_on_the_step(parts: list[Any]) -> bool:
     tests = [node.test for _, node in nodes if isinstance(node, ast.If | ast.IfExp | ast.While)]
     if any(isinstance(part, ast.Attribute) and part.attr in counted for test in tests for part in ast.walk(test)):
         return True
-    return any(_reads_the_step(code, node) for code, node in nodes)
+    return any(_reads_the_step(loop, code, node) for code, node in nodes)
 
 
 def _changed_by(node: ast.AST) -> list[ast.AST]:
@@ -52,15 +51,12 @@ def _sets_a_rate(file: str) -> bool:
     return any(isinstance(key, ast.Constant) and key.value == "lr" for key in stored)
 
 
-def _reads_the_step(method: CodeType, node: ast.AST) -> bool:
+def _reads_the_step(loop: Loop, method: CodeType, node: ast.AST) -> bool:
     if not isinstance(getattr(node, "ctx", None), ast.Load):
         return False
     if isinstance(node, ast.Attribute):
-        return node.attr in _STEP_NUMBERS or (node.attr == "epoch" and name_of(node.value) == "state")
-    place = _BATCH_NUMBER_AT.get(method.co_name)
+        return node.attr in loop.step_numbers or f"{name_of(node.value)}.{node.attr}" in loop.step_numbers
+    place = loop.batch_number_places.get(method.co_name)
     arguments = method.co_varnames[: method.co_argcount]
-    # Trainer has a `training_step` too, which gets the model first.
-    by_place = (
-        place is not None and len(arguments) > 2 and arguments[1] != "model" and name_of(node) == arguments[place]
-    )
-    return by_place or name_of(node) in _STEP_NUMBERS
+    by_place = place is not None and len(arguments) > 2 and name_of(node) == arguments[place]
+    return by_place or name_of(node) in loop.step_numbers

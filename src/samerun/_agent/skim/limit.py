@@ -10,16 +10,17 @@ from torch.optim import Optimizer
 from samerun._agent.hooks.intercept import together
 from samerun._agent.loop import batches, loaders, models, steps
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.loop.tensors import is_distributed, is_sharded
 from samerun._agent.recorder import collectives, ending
 from samerun._agent.recorder.recording import recorder
-from samerun._agent.skim import agreement, fast_forward, forwards, framework_loops, gradients, updates
+from samerun._agent.skim import control_flow, fast_forward, forwards, gradients, updates
 from samerun._agent.skim.reading import Readings
 from samerun._agent.skim.repeated_updates import Routine
 from samerun._agent.skim.session import Session
 from samerun._agent.skim.wake_up import RealSteps
 from samerun._core.jobs import Skim
 from samerun._core.record import schema
+from samerun._tensors import exchange
+from samerun._tensors.access import is_distributed, is_lazy, is_sharded
 
 _FEWEST_STEPS = 4
 # Ranks that reduce their gradients are at most a step apart, so all hear of a proposal before its step.
@@ -93,19 +94,19 @@ class _Watch:
         if here.steps < _FEWEST_STEPS:
             return None
         # A loop whose samples cannot be counted is bounded by its steps.
-        if max(here.samples * agreement.world(), here.steps) >= self.limits.samples:
+        if max(here.samples * exchange.world(), here.steps) >= self.limits.samples:
             return "samples"
         spent = max(now[0] - self.began[0], (now[1] - self.began[1]) / _WALL_TIME_FACTOR)
         return "time" if 0 < self.limits.train_seconds <= spent else None
 
     def _agree(self, cause: str | None) -> str | None:
         own = f"{position().steps + _NOTICE_STEPS} {cause}" if cause else None
-        if agreement.world() == 1:
+        if exchange.world() == 1:
             return own
         file = Path(self.limits.folder, "last-real-step")
         if own:
-            agreement.propose(file, own)
-        return agreement.proposed(file)
+            exchange.propose(file, own)
+        return exchange.proposed(file)
 
     def _train_on(self) -> None:
         """A lazy device cannot be skimmed, so it spends that time on real steps, which may reach the run's end."""
@@ -118,7 +119,7 @@ class _Watch:
             if slow:
                 recorder().note("skim", "Training is slow, so the observation was ended early (see --train-seconds).")
             ending.stop()
-        if _is_lazy() and agreement.world() == 1:
+        if _has_a_lazy_device() and exchange.world() == 1:
             self._train_on()
             return
         if obstacle := "the ranks do not keep in step" if late else _obstacle(self.joined):
@@ -135,15 +136,15 @@ class _Watch:
             forwards.take_over(session, usual)
             updates.take_over(session)
             routine, readings = Routine(session, self.limits.ranks), Readings(session)
-            if loop := framework_loops.running():
+            if loop := control_flow.framework_loop():
                 fast_forward.FrameworkLeaps(session, routine, readings, loop)
             else:
                 fast_forward.PlainLeaps(session, routine, readings)
         session.settle()
 
 
-def _is_lazy() -> bool:
-    return any(held.tensor.device.type == "xla" for model in models.known_models() for held in model.tensors())
+def _has_a_lazy_device() -> bool:
+    return any(is_lazy(held.tensor) for model in models.known_models() for held in model.tensors())
 
 
 def _obstacle(joined: bool) -> str | None:
@@ -151,7 +152,7 @@ def _obstacle(joined: bool) -> str | None:
     known = models.known_models()
     tensors = [held.tensor for model in known for held in model.tensors()]
     kinds = {type(module).__name__ for model in known for _, module in model.modules()}
-    if _is_lazy():
+    if _has_a_lazy_device():
         return "a lazy device cannot be skimmed"
     if "SyncBatchNorm" in kinds or any(is_distributed(tensor) or is_sharded(tensor) for tensor in tensors):
         return "the model's forward pass makes collective calls"

@@ -14,9 +14,9 @@ from samerun._agent.loop.batches import Batch, Pass, feed
 from samerun._agent.loop.signals import Signal, position
 from samerun._agent.recorder.samples import is_recorded
 from samerun._agent.skim import workers
-from samerun._agent.skim.copies import rebuilt
 from samerun._agent.skim.session import Session, is_near
 from samerun._agent.skim.wake_up import RealSteps
+from samerun._tensors.access import rebuilt
 
 # Enough of a pass to tell its order from another's.
 _OPENING_BATCHES = 4

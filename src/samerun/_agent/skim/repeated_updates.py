@@ -4,17 +4,15 @@ import itertools
 import math
 from typing import Any
 
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop.steps import rates_of
 from samerun._agent.recorder import signatures
-from samerun._agent.skim import agreement
 from samerun._agent.skim.session import Session
+from samerun._tensors import exchange
+from samerun._tensors.schedulers import is_memoryless, rates_of
 
 _SCHEDULERS = ("LRScheduler", "SequentialLR", "ChainedScheduler", "CosineAnnealingWarmRestarts", "ReduceLROnPlateau")
-# Their rate is a function of the count alone, so the ticks in between need not be made.
-_MEMORYLESS = (lr_scheduler.LambdaLR, lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
 
 class Turns:
@@ -49,7 +47,7 @@ class Turns:
 class Routine:
     def __init__(self, session: Session, ranks: list[int] | None) -> None:
         self.watched: Turns | None = None
-        self._session, self._ranks = session, ranks or range(agreement.world())
+        self._session, self._ranks = session, ranks or range(exchange.world())
         self._ticking = False
         self._votes = itertools.count()
         session.stepping.connect(self._note_step)
@@ -58,10 +56,10 @@ class Routine:
 
     def is_agreed(self, vote: object) -> bool:
         """Where the loop makes collective calls, either all ranks leap alike or none does."""
-        if agreement.world() == 1:
+        if exchange.world() == 1:
             return True
         topic = self._session.folder / f"leap-{next(self._votes)}"
-        agreed = agreement.unanimous(topic, str(vote), self._ranks, self._session.deadline)
+        agreed = exchange.unanimous(topic, str(vote), self._ranks, self._session.deadline)
         if agreed is None:
             self._session.give_up("the ranks do not keep in step")
         return bool(agreed)
@@ -70,7 +68,7 @@ class Routine:
         session, actions = self._session, turns.actions[0]
         optimizers = [action for action in actions if isinstance(action, Optimizer)]
         schedulers = [action for action in actions if action not in optimizers]
-        memoryless = len(schedulers) == 1 and type(schedulers[0]) in _MEMORYLESS
+        memoryless = len(schedulers) == 1 and is_memoryless(schedulers[0])
         while times:
             unseen = min(times - 1, *map(session.unrecorded_steps, optimizers))
             for optimizer in optimizers:

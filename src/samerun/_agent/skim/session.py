@@ -17,6 +17,7 @@ from samerun._agent.recorder.recording import recorder
 from samerun._agent.skim.control_flow import may_leave_early
 from samerun._agent.skim.wake_up import RealSteps
 from samerun._core.record import schema
+from samerun._tensors import schedulers
 
 _SYNC_SECONDS = 0.25
 # A script that saves every thousand steps now does so several times a second.
@@ -148,6 +149,6 @@ def _doubt(optimizer: Optimizer) -> str:
         return f"{type(optimizer).__name__} may have a schedule inside its `step`, which skimming leaves out"
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         return "the optimizer has hooks, which skimming leaves out"
-    if "Plateau" in type(optimizers.scheduler_of(optimizer)).__name__:
+    if schedulers.follows_a_metric(optimizers.scheduler_of(optimizer)):
         return "the schedule follows a metric, which stands still while skimming"
     return ""

@@ -12,6 +12,7 @@ import hashlib
 import operator
 from typing import Any
 
+from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Call, Layer, intercept, together
 
 _LOW_BITS = 0xFFFFFFFF
@@ -23,8 +24,7 @@ _SEEDING = {
     "torch.random:manual_seed": "seed",  # Dynamo wraps the name above, and the two then differ.
     "torch.cuda:manual_seed": "seed",
     "torch.cuda:manual_seed_all": "seed",
-    "torch_xla:manual_seed": "seed",
-    "torch_xla.core.xla_model:set_rng_state": "seed",
+    **dict.fromkeys(frameworks.every(lambda one: one.seeding), "seed"),
 }
 _SHUFFLING = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 

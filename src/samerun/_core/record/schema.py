@@ -371,6 +371,14 @@ class Moment:
 
 
 @dataclass
+class Hooks:
+    """The hooks that attached since the last such event; and those whose target is missing, with what each is for."""
+
+    attached: list[str]
+    missing: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
 class Note:
     """Something that samerun did, or could not do, in this process."""
 
@@ -407,5 +415,5 @@ class Status:
 Event = (
     Process | Site | Group | Parallel | Replicated | Model | Optimizer | Scheduler | Step | Detail
     | Backward | NewGraph | Change | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
-    | Checkpoint | Moment | Note | End
+    | Checkpoint | Moment | Hooks | Note | End
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """The table that the verdict comes from. A part is unverified until a comparison has moved it."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 from samerun._core.findings import PARTS, Check, Coverage, Finding, Part
 from samerun._driver import rules
@@ -13,10 +14,20 @@ NO_REPLAY = "records alone cannot prove it; `samerun check` replays both sides"
 _DIFFERENCES = ("global-batch-changed", "gradient-scale")
 
 
-def coverage(replay: Replay | None, findings: Sequence[Finding], checks: Sequence[Check]) -> tuple[Coverage, ...]:
+def coverage(
+    replay: Replay | None, findings: Sequence[Finding], checks: Sequence[Check], unhooked: Mapping[str, str]
+) -> tuple[Coverage, ...]:
     """Only the replay makes a part equal. A rule can make it different, or take that back for lack of evidence."""
     causes = [f for f in findings if f.severity != "note" or f.code in _DIFFERENCES]
-    return tuple(_row(_replayed(replay, part), causes, checks) for part in PARTS)
+    return tuple(_doubted(_row(_replayed(replay, part), causes, checks), unhooked.get(part)) for part in PARTS)
+
+
+def _doubted(row: Coverage, missing_hook: str | None) -> Coverage:
+    if missing_hook is None:
+        return row
+    if row.status == "different":
+        return dataclasses.replace(row, reason=missing_hook, masked=True)
+    return Coverage(row.part, "unverified", row.extent, missing_hook)
 
 
 def _replayed(replay: Replay | None, part: Part) -> Coverage:

@@ -7,6 +7,7 @@ import signal
 from samerun._core.errors import SamerunError
 from samerun._driver.checking.missing_devices import explain_missing_device
 from samerun._driver.checking.observing import Observed
+from samerun._driver.evidence import hooks
 from samerun._driver.evidence.endings import first_failure, whereabouts
 from samerun._driver.records.stream import Stream
 
@@ -29,6 +30,8 @@ def failure(observed: Observed) -> SamerunError:
         return SamerunError(_hang(side, observed))
     if observed.failed:
         return SamerunError(_crash(side, observed))
+    if reason := hooks.gaps([observed.run]).get("step"):
+        return SamerunError(f"{side} could not be observed: {reason}.")
     passes = max((stream.status.backwards for stream in observed.run.all_streams), default=0)
     seen = f"it made {passes:,} backward passes, but" if passes else "it"
     hint = (

@@ -6,7 +6,7 @@ from samerun._core import remedies
 from samerun._core.errors import SamerunError
 from samerun._core.findings import Coverage, Result
 from samerun._driver.fix.curing import Examine, cured
-from samerun._driver.fix.remedy_plans import remedy_options
+from samerun._driver.fix.remedy_plans import plan_for
 from samerun._driver.launch.workspace import Setup, Workspace
 from samerun._driver.records.run import Runs
 
@@ -21,7 +21,7 @@ def with_the_batch_restored(
     codes = {_CODE, *found.intersection(remedies.SCHEDULE)}
     if _CODE not in found or runs.replay is None or not runs.replay.steps:
         return result
-    if "batch" not in remedy_options(runs, codes)["measured"]:
+    if plan_for(runs, codes).measured.batch is None:
         return result
     try:
         with workspace.changed(keep=None, resume_at=None, repro=None, precision=None):

@@ -7,7 +7,7 @@ from typing import Any
 from samerun._core.findings import Check, Result, Side
 from samerun._driver import rules
 from samerun._driver.checking.coverage import coverage
-from samerun._driver.evidence import simulation, skims
+from samerun._driver.evidence import hooks, simulation, skims
 from samerun._driver.evidence.axes import columns
 from samerun._driver.evidence.endings import whereabouts
 from samerun._driver.evidence.gradients import layers, measured
@@ -32,6 +32,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         if check.name == "low-precision" and check.status == "skipped"
     ]
     notes += [_attempts(name, run) for name, run in sides.items() if run and run.attempts > 1]
+    notes += hooks.notices(sides.values())
     setups = {(run.device, run.world, len(run.streams)) for run in sides.values() if run}
     if runs.reference and setups == {("cpu", 1, 1)}:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")
@@ -42,7 +43,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         candidate=_side(runs.candidate, commands[1:], runs.reference or runs.candidate),
         notices=tuple(dict.fromkeys([*notices, *simulation.notices(sides), *skims.notices(sides), *notes])),
         proof=_proof(runs.replay),
-        coverage=coverage(runs.replay, findings, checks),
+        coverage=coverage(runs.replay, findings, checks, hooks.gaps(sides.values())),
         first_steps=tuple(runs.replay.first_steps if runs.replay else ()),
     )
 
@@ -136,5 +137,5 @@ def without_training(reference: Run, candidate: Run, commands: Sequence[str]) ->
         checks=(Check("replay", "skipped", reason), Check(finding.code, "failed", finding.message)),
         reference=_side(reference, commands[:1], reference),
         candidate=Side(commands[1], candidate.world, 0, 0, "", "finished"),
-        coverage=coverage(Replay("unproven", reason), [finding], []),
+        coverage=coverage(Replay("unproven", reason), [finding], [], {}),
     )

@@ -1,12 +1,19 @@
-"""Turns records, and what the replay measured, into plans for the remedies."""
+"""Turns records, and what the replay measured, into plans for the remedies, and keeps those in a file."""
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from samerun._core import remedies
+from samerun._core.errors import SamerunError
+from samerun._core.jobs import Remedies
 from samerun._core.record import schema
+from samerun._core.remedies import BatchChange, Measured, Order, Rates, Scale
 from samerun._driver import rules
 from samerun._driver.evidence.draw_sites import counterpart, is_per_sample, noise_sites
 from samerun._driver.evidence.epochs import paired_loaders, training_loaders
@@ -17,16 +24,20 @@ from samerun._driver.records.run import Run, Runs
 from samerun._driver.records.stream import Stream
 from samerun._driver.rules import frozen_noise, repeated_order, shared_augmentation, shared_noise
 
-Options = dict[str, Any]
-
-# The options must fit into an environment variable.
+# The measurements must fit into an environment variable.
 _MOST_POINTS = 256
 _NUMBERS_IN_A_POINT = 9
 _MOST_NORMS = 256
-_ON_BOTH_SIDES = ("noise", "augmentation", "order")
+# A stored batch change has one key that is a keyword in Python.
+_STORED_AS = {"old": "from", "new": "to"}
 
 
-def remedy_options(runs: Runs, codes: Collection[str], side: str = "candidate") -> Options:
+class _Stored(msgspec.Struct):
+    codes: tuple[str, ...]
+    measured: dict[str, Any]
+
+
+def plan_for(runs: Runs, codes: Collection[str], side: str = "candidate") -> Remedies:
     """For curing `codes` on one side, and nothing else. `runs` needs a reference; the gradient's scale, a replay.
 
     A restored global batch keeps the candidate's learning rates, sample for sample, unless a code of the schedule is
@@ -35,46 +46,43 @@ def remedy_options(runs: Runs, codes: Collection[str], side: str = "candidate") 
     wanted = [code for code in remedies.CURABLE if code in codes]
     found = {finding.code for finding in rules.judge(runs)[0] if finding.severity != "note"}
     batch = _batch(runs) if "global-batch-changed" in wanted else None
-    measured = {
-        "noise": _noise(runs),
-        "augmentation": _pipeline_noise(runs) if "shared-augmentation" in found else None,
-        "order": _order(runs.reference, runs.candidate) if runs.reference and "repeated-order" in found else None,
-        "replicas": _tags(runs.candidate.first, unequal_at_start(runs)) if "unsynced-init" in found else None,
-        "unsynced": _unsynced(runs) if "unsynced-gradients" in found else [],
-        "scale": _scale(runs, batch is not None) if "gradient-scale" in found else None,
-        "batch": batch,
-        "schedule": [_schedule(pair, wanted, batch is not None) for pair in pairs(runs)],
-    }
+    on_both_sides = Measured(
+        noise=_noise(runs),
+        augmentation=_pipeline_noise(runs) if "shared-augmentation" in found else None,
+        order=_order(runs.reference, runs.candidate) if runs.reference and "repeated-order" in found else None,
+    )
     if side == "reference":
-        wanted = [code for code in wanted if code in (*remedies.SAFE, "frozen-noise")]
-        measured = {key: measured[key] for key in _ON_BOTH_SIDES}
-    return {"codes": wanted, "measured": {key: value for key, value in measured.items() if value is not None}}
+        return Remedies(tuple(code for code in wanted if code in (*remedies.SAFE, "frozen-noise")), on_both_sides)
+    measured = dataclasses.replace(
+        on_both_sides,
+        replicas=_tags(runs.candidate.first, unequal_at_start(runs)) if "unsynced-init" in found else [],
+        unsynced=_unsynced(runs) if "unsynced-gradients" in found else [],
+        scale=_scale(runs, batch is not None) if "gradient-scale" in found else None,
+        batch=batch,
+        schedule=[_schedule(pair, wanted, batch is not None) for pair in pairs(runs)],
+    )
+    return Remedies(tuple(wanted), measured)
 
 
-def options_like(reference: Run) -> Options:
+def plan_like(reference: Run) -> Remedies:
     """With no record of this side, it measures itself against the reference at its first step."""
-    stream = reference.first
+    stream, alone = reference.first, Runs(reference)
     whole = [name for name, weight in stream.weights.items() if not weight.sharded]
     first = next((detail for detail in stream.all(schema.Detail) if detail.step == 0), None)
-    norms = {
-        str(_tags(stream, [name])[0]): [first.weights[name], first.gradients[name]]
+    norms = [
+        (_tags(stream, [name])[0], (weight, gradient))
         for name in whole
-        if first and first.weights.get(name) is not None and first.gradients.get(name)
-    }
-    measured: Options = {
-        "scale": {"first step": dict(list(norms.items())[:_MOST_NORMS])},
-        "schedule": [
-            _course(course, "the reference's") if _is_whole(course) else None for course in courses(reference)
-        ],
-    }
-    if order := _order(reference):
-        measured["order"] = order
+        if first and (weight := first.weights.get(name)) is not None and (gradient := first.gradients.get(name))
+    ]
     # What differs between the reference's own ranks is meant to.
-    alone = Runs(reference)
     apart = {*unequal_at_start(alone), *_unsynced_names(alone)}
-    if reference.width == reference.world:
-        measured["replicas"] = _tags(stream, [name for name in whole if name not in apart])
-    return {"codes": [code for code in remedies.CURABLE if code != "global-batch-changed"], "measured": measured}
+    measured = Measured(
+        order=_order(reference),
+        replicas=_tags(stream, [name for name in whole if name not in apart and reference.width == reference.world]),
+        scale=Scale(first_step=dict(norms[:_MOST_NORMS])),
+        schedule=[_course(course, "the reference's") if _is_whole(course) else None for course in courses(reference)],
+    )
+    return Remedies(tuple(code for code in remedies.CURABLE if code != "global-batch-changed"), measured)
 
 
 def _tags(stream: Stream, tensors: Collection[str]) -> list[int]:
@@ -118,19 +126,19 @@ def _pipeline_noise(runs: Runs) -> list[str]:
     return sorted(lines)
 
 
-def _order(reference: Run, candidate: Run | None = None) -> Options | None:
+def _order(reference: Run, candidate: Run | None = None) -> Order | None:
     """None unless the reference was seen to reshuffle."""
     reshuffles = [repeated_order.reshuffles(epochs) for epochs in training_loaders(reference)]
     if not any(reshuffles):
         return None
     fixed = [
-        (source := epochs[0].first.source) and source.own_length
+        source.own_length if (source := epochs[0].first.source) else None
         for run in filter(None, (reference, candidate))
         for epochs, is_reshuffled in zip(training_loaders(run), reshuffles, strict=False)
         if not is_reshuffled
     ]
     if candidate is None:
-        return {"fixed": fixed}
+        return Order(fixed=fixed)
     stream = candidate.first
     unshuffled = [
         source.own_length
@@ -144,7 +152,7 @@ def _order(reference: Run, candidate: Run | None = None) -> Options | None:
     # With rows that are held out, a permutation that repeats may be the split.
     epoch = max(loader[0].size for loader in training_loaders(candidate))
     lines = {_line(stream, draw) for draw in shuffles if by_hand and math.prod(draw.shape) <= epoch * 1.05}
-    return {"unshuffled": unshuffled, "fixed": fixed, "lines": sorted(lines)}
+    return Order(unshuffled, fixed, sorted(lines))
 
 
 def _unsynced_names(runs: Runs) -> set[str]:
@@ -163,7 +171,7 @@ def _unsynced(runs: Runs) -> list[int]:
     return _tags(stream, whole if len(apart) > len(trained) / 2 else apart)
 
 
-def _scale(runs: Runs, batch_restored: bool) -> Options | None:
+def _scale(runs: Runs, batch_restored: bool) -> Scale | None:
     replay = runs.replay
     # A summed loss grows with the batch, so a factor that was measured at another batch no longer holds.
     if replay is None or (batch_restored and replay.repetition != 1):
@@ -172,14 +180,14 @@ def _scale(runs: Runs, batch_restored: bool) -> Options | None:
     if scale is None or step is None:
         return None
     ratio, tensors = scale
-    whole = {"factor": 1 / ratio, "world": runs.candidate.world}
+    whole = Scale(1 / ratio, runs.candidate.world)
     if all(tensor.is_multiple(tensors[0].ratio) for tensor in step.gradients):
         return whole
     off = {tensor.name for later in replay.steps for tensor in later.gradients if tensor.differs}
-    return {**whole, "tensors": _tags(runs.candidate.first, off)} if off else whole
+    return dataclasses.replace(whole, tensors=_tags(runs.candidate.first, off)) if off else whole
 
 
-def _batch(runs: Runs) -> Options | None:
+def _batch(runs: Runs) -> BatchChange | None:
     """Only where every training loader has one batch size, and the reference's global batch divides evenly."""
     ratio = next((pair.batch_ratio for pair in pairs(runs) if pair.batch_ratio and pair.batch_ratio != 1), None)
     shares = [loader[0].first for loader in training_loaders(runs.candidate)]
@@ -190,14 +198,14 @@ def _batch(runs: Runs) -> Options | None:
     if not math.isclose(size / ratio, round(size / ratio)):
         return None
     lengths = [share.source.own_length for share in shares if share.source]
-    return {"from": size, "to": round(size / ratio), "lengths": lengths, "world": runs.candidate.world}
+    return BatchChange(size, round(size / ratio), lengths, runs.candidate.world)
 
 
 def _is_whole(course: Course) -> bool:
     return course.run.finished and bool(course.steps[-1].samples) and bool(course.steps[-1].rates)
 
 
-def _schedule(pair: Pair, codes: Collection[str], batch_restored: bool) -> Options | None:
+def _schedule(pair: Pair, codes: Collection[str], batch_restored: bool) -> Rates | None:
     theirs, own = pair.reference, pair.candidate
     if not (_is_whole(theirs) and _is_whole(own)) or pair.follows_a_metric:
         return None
@@ -211,19 +219,19 @@ def _schedule(pair: Pair, codes: Collection[str], batch_restored: bool) -> Optio
         followed = _course(own, "this side's recorded", samples, peak)
     else:
         return None
-    return {**followed, "batch": theirs.global_batch}
+    return dataclasses.replace(followed, batch=theirs.global_batch)
 
 
 def _samples(course: Course) -> int:
     return course.steps[-1].samples * course.run.width
 
 
-def _course(course: Course, whose: str, samples: int | None = None, peak: float | None = None) -> Options:
+def _course(course: Course, whose: str, samples: int | None = None, peak: float | None = None) -> Rates:
     """The learning rates against samples, stretched to a run of `samples` and scaled to `peak`."""
     stretch = course.run.width * (samples or _samples(course)) / _samples(course)
     height = peak / course.peak if peak and course.peak else 1.0
     points = [[(s.samples - s.batch / 2) * stretch, *(rate * height for rate in s.rates)] for s in course.steps]
-    return {"points": _thinned(points, course.rates), "batch": course.global_batch, "whose": whose}
+    return Rates(_thinned(points, course.rates), course.global_batch, whose)
 
 
 def _thinned(points: list[list[float]], rates: list[float]) -> list[list[float]]:
@@ -245,3 +253,20 @@ def _thinned(points: list[list[float]], rates: list[float]) -> list[list[float]]
         kept.insert(place, miss[1])
         gaps.update({kept[n]: worst(kept[n], kept[n + 1]) for n in (place - 1, place)})
     return [points[n] for n in kept]
+
+
+def save(plan: Remedies, file: Path) -> None:
+    measured = {name: value for name, value in msgspec.to_builtins(plan.measured).items() if value is not None}
+    if batch := measured.get("batch"):
+        measured["batch"] = {_STORED_AS.get(name, name): value for name, value in batch.items()}
+    file.write_bytes(msgspec.json.encode({"codes": plan.codes, "measured": measured}))
+
+
+def load(file: Path) -> Remedies:
+    try:
+        stored = msgspec.json.decode(file.read_bytes(), type=_Stored)
+        if isinstance(batch := stored.measured.get("batch"), dict):
+            batch.update({name: batch.get(key) for name, key in _STORED_AS.items()})
+        return Remedies(stored.codes, msgspec.convert(stored.measured, Measured, str_keys=True))
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise SamerunError(f"Cannot read {file}: {error}. Make it again with `check --fix --keep`.") from error

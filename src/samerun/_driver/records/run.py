@@ -135,6 +135,11 @@ class Run:
         found = (note for stream in self.all_streams for note in stream.all(schema.Note))
         return list(dict.fromkeys(note.text for note in found if topic in (None, note.topic)))
 
+    def missing_hooks(self) -> dict[str, str]:
+        """By target, the part or the other purpose that it has."""
+        events = (event for stream in self.all_streams for event in stream.all(schema.Hooks))
+        return {target: purpose for event in events for target, purpose in event.missing.items()}
+
     def describe(self) -> str:
         count = max(self.world, len(self.streams))
         return f"{count} process{'es' * (count != 1)}"

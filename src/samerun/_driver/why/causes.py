@@ -9,6 +9,7 @@ from pathlib import Path
 from samerun._core import remedies
 from samerun._core.errors import SamerunError
 from samerun._core.findings import Finding, Result
+from samerun._core.jobs import Job
 from samerun._core.secrets import Secrets
 from samerun._driver.checking.checks import examine
 from samerun._driver.checking.redaction import errors_without, without_secrets
@@ -70,8 +71,9 @@ class Diagnosis:
             return setup
         job = cured(checked.Setup(setup.name, setup.at(1)), self.runs, codes).job
         # Runs are stored under their options, and a measured factor's last digits change from check to check.
-        if job.remedies and (scale := job.remedies.measured.get("scale")):
-            scale["factor"] = float(f"{scale['factor']:.4g}")
+        if job.remedies and (scale := job.remedies.measured.scale):
+            rounded = dataclasses.replace(scale, factor=float(f"{scale.factor:.4g}"))
+            job |= Job(remedies=job.remedies.measuring(scale=rounded))
         name = f"{setup.name} without {', '.join(codes)}"
         return dataclasses.replace(setup, name=name, job=setup.job | job)
 

@@ -16,18 +16,6 @@ import torch
 from samerun._agent.emulation.gpu import devices, switch
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 
-# The functions that may draw, as a function mode sees them: what they call in turn is hidden from it.
-DRAWS = frozenset(
-    """
-    _sample_dirichlet _standard_gamma alpha_dropout alpha_dropout_ bernoulli bernoulli_ binomial cauchy_ dropout
-    dropout1d dropout2d dropout3d dropout_ exponential_ feature_alpha_dropout feature_alpha_dropout_ feature_dropout
-    feature_dropout_ fractional_max_pool2d fractional_max_pool2d_with_indices fractional_max_pool3d
-    fractional_max_pool3d_with_indices geometric_ gru gumbel_softmax kaiming_uniform_ log_normal_ lstm
-    multi_head_attention_forward multinomial native_dropout normal normal_ pca_lowrank poisson rand rand_like randint
-    randint_like randn randn_like random_ randperm rnn_relu rnn_tanh rrelu rrelu_ scaled_dot_product_attention
-    svd_lowrank uniform_
-    """.split()  # noqa: SIM905
-)
 _CARRIED = "_samerun_gpu_states"
 _SEED_BYTES = 8
 

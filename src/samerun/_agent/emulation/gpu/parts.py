@@ -8,7 +8,7 @@ from samerun._agent.emulation.gpu import (
     cuda_api,
     dataparallel,
     distributed,
-    frameworks,
+    for_frameworks,
     generators,
     legacy,
     requests,
@@ -21,7 +21,7 @@ from samerun._agent.emulation.gpu import (
 def install() -> None:
     # Counting does not start CUDA, so the script can still fork, or choose its visible devices.
     switch.present = torch.cuda.device_count()
-    on_cpu = (tracking, generators, legacy, cuda_api, amp, frameworks)
+    on_cpu = (tracking, generators, legacy, cuda_api, amp, for_frameworks)
     for part in (requests, distributed, batchnorm, dataparallel, *((shared_gpus,) if switch.present else on_cpu)):
         part.install()
     requests.keep_recognisable()

@@ -8,7 +8,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from samerun._agent.hooks import frames, intercept
+from samerun._agent import user_code
+from samerun._agent.hooks import intercept
 from samerun._core.errors import SamerunError
 from samerun._core.jobs import StandIn
 
@@ -71,7 +72,7 @@ def note(path: Path | None, what: str) -> None:
     """Record `what` and the user's line in `path`, unless some process already has."""
     if path is None or path in _written:
         return
-    site = next(iter(frames.user_stack()), None)
+    site = next(iter(user_code.user_stack()), None)
     text = json.dumps({"asked_for": what, "file": site and site.file, "line": site and site.line})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,12 +103,12 @@ def called_by_user(through: tuple[str, ...] = ()) -> bool:
     frame = caller()
     while frame is not None and module_of(frame).startswith(through):
         frame = frame.f_back
-    return frame is not None and frames.is_users(frame)
+    return frame is not None and user_code.is_users(frame)
 
 
 def _library_is_importing() -> bool:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not frames.is_users(frame):
+    while frame is not None and not user_code.is_users(frame):
         if frame.f_code.co_name == "_find_and_load":
             return True
         frame = frame.f_back

@@ -14,10 +14,11 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _device
 
+from samerun._agent import user_code
 from samerun._agent.emulation.gpu import devices, generators, requests, switch
-from samerun._agent.hooks import frames
 from samerun._agent.hooks.imports import when_imported
 from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._tensors import random_operators
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -89,7 +90,7 @@ def _compute(func: Any, args: Args, kwargs: Kwargs) -> Any:
         gpu = devices.default_gpu()
     if gpu is None:
         return func(*args, **kwargs)
-    if getattr(func, "__name__", "") in generators.DRAWS:
+    if getattr(func, "__name__", "") in random_operators.ALL:
         with generators.drawing_on(gpu):
             result = func(*args, **kwargs)
     else:
@@ -177,7 +178,7 @@ def _read(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _read_by_user(func: Any) -> bool:
     frame: FrameType | None = sys._getframe(3)
-    while frame is not None and not frames.is_users(frame):
+    while frame is not None and not user_code.is_users(frame):
         # Another mode that only passes the read on holds `func`.
         relays = frame.f_code.co_name == "__torch_function__" or switch.module_of(frame).startswith("samerun.")
         if not relays or not any(value is func for value in frame.f_locals.values()):

@@ -31,7 +31,7 @@ def install() -> None:
     for target in _FUNCTIONS:
         intercept(target, Layer.PRECISION, _call_function)
     # At the outermost layer, to hear what the script itself asks for.
-    intercept("torch.amp.autocast_mode:autocast.__init__", Layer.PROBE, _note_wish)
+    intercept("torch.amp.autocast_mode:autocast.__init__", Layer.RECORDER, _note_wish)
     intercept("torch.amp.autocast_mode:autocast.__enter__", Layer.PRECISION, _enter)
     intercept("torch.amp.autocast_mode:autocast.__exit__", Layer.PRECISION, _exit)
 

@@ -21,14 +21,6 @@ _NO_COMMIT = "0" * 40
 
 def install() -> None:
     when_imported("huggingface_hub.hf_api", _disable_changes)
-    # These read from the repository that they have just created.
-    intercept("transformers.utils.hub:create_and_tag_model_card", Layer.SANDBOX, _blank_card)
-    for target in (
-        "transformers.trainer:Trainer.push_to_hub",
-        "datasets.arrow_dataset:Dataset.push_to_hub",
-        "datasets.dataset_dict:DatasetDict.push_to_hub",
-    ):
-        intercept(target, Layer.SANDBOX, lambda call, *args, **kwargs: None)
 
 
 def _disable_changes(api: ModuleType) -> None:
@@ -36,7 +28,8 @@ def _disable_changes(api: ModuleType) -> None:
         public = [name for name, value in vars(api.HfApi).items() if inspect.isfunction(value) and name[0] != "_"]
         for name in [name for name in public if not _READING.fullmatch(name)]:
             # The module's functions are methods that were bound before the class was patched.
-            intercept(f"{api.__name__}:{name}", Layer.SANDBOX, functools.partial(_pretend, api, name, 0))
+            if hasattr(api, name):
+                intercept(f"{api.__name__}:{name}", Layer.SANDBOX, functools.partial(_pretend, api, name, 0))
             intercept(f"{api.__name__}:HfApi.{name}", Layer.SANDBOX, functools.partial(_pretend, api, name, 1))
 
 
@@ -63,9 +56,3 @@ def _is_local(destination: object) -> bool:
 
 def _address(api: ModuleType, repository: str) -> str:
     return f"{api.api.endpoint}/{repository if '/' in repository else f'unsent/{repository}'}"
-
-
-def _blank_card(call: Call, *args: Any, **kwargs: Any) -> Any:
-    from huggingface_hub import ModelCard
-
-    return ModelCard("---\n{}\n---\n")

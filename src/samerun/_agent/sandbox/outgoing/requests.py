@@ -10,9 +10,9 @@ from types import FrameType
 from typing import Any
 from urllib.parse import urlsplit
 
-from samerun._agent.hooks.frames import is_users
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.sandbox.outgoing.unsent import refuse
+from samerun._agent.user_code import is_users
 
 _LIBRARIES = {
     *("aim", "clearml", "comet_ml", "huggingface_hub", "lightning_sdk", "litlogger", "litmodels", "mlflow"),

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from samerun._agent import frameworks
 from samerun._agent.hooks.imports import when_imported
 from samerun._agent.hooks.intercept import Call, Handler, Layer, intercept
 from samerun._agent.sandbox.outgoing.unsent import Unsent
@@ -19,9 +20,7 @@ VARIABLES = {
     "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "LIGHTNING_DISABLE_VERSION_CHECK": "1",
-    # Otherwise from_pretrained asks the Hub to convert a model that has only .bin weights.
-    "DISABLE_SAFETENSORS_CONVERSION": "true",
+    **{name: value for framework in frameworks.ALL for name, value in framework.offline_variables.items()},
 }
 # An argument wins over a variable in each of these.
 _FORCED_ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -37,8 +36,6 @@ _MLFLOW_ADDRESSES = (
     "mlflow.tracking._tracking_service.utils:_resolve_tracking_uri",
     "mlflow.tracking._model_registry.utils:_resolve_registry_uri",
 )
-# They write files or are turned off here. They stay, since scripts call `accelerator.get_tracker(...)` on them.
-_HARMLESS_IN_ACCELERATE = ("tensorboard", "wandb", "mlflow", "swanlab", "trackio")
 
 
 def install(folder: Path) -> None:
@@ -55,12 +52,11 @@ def install(folder: Path) -> None:
         **dict.fromkeys(_TRACKIO_UPLOADS, _answer(None)),
         # It has no offline mode.
         "litlogger.experiment:Experiment.__init__": lambda call, self, *_, **__: setattr(self, "__class__", Unsent),
-        "accelerate.tracking:filter_trackers": _filter_accelerate,
-        "transformers.integrations.integration_utils:get_reporting_integration_callbacks": lambda *_, **__: [],
-        "transformers.training_args:TrainingArguments.__post_init__": _quieten_trainer,
     }
     for target, handler in handlers.items():
         intercept(target, Layer.SANDBOX, handler)
+    for framework in frameworks.ALL:
+        framework.keep_offline()
     # A warm interpreter read the variable before it was set.
     when_imported("huggingface_hub.constants", lambda module: vars(module).update(HF_HUB_DISABLE_TELEMETRY=True))
 
@@ -86,13 +82,3 @@ def _start_trackio(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         given.pop(name, None)
         os.environ.pop(f"TRACKIO_{name.upper()}", None)
     return call(**given)
-
-
-def _filter_accelerate(call: Call, *args: Any, **kwargs: Any) -> Any:
-    # A tracker object has `log`. It is the script's own, and may do anything.
-    return [item for item in call(*args, **kwargs) if hasattr(item, "log") or str(item) in _HARMLESS_IN_ACCELERATE]
-
-
-def _quieten_trainer(call: Call, arguments: Any) -> None:
-    call(arguments)
-    arguments.report_to, arguments.push_to_hub = [], False

@@ -1,23 +1,76 @@
-"""Digests of samples and data sets. A sample's digest is the same before collation and as a row of a batch."""
+"""Fingerprints of tensors, generators, samples, data sets and models. Taking one changes nothing.
+
+Records hold them, so what they are of a given value is part of the record's format. A sample's is the same before
+collation and as a row of a batch. Those that are floats may be compared with a tolerance.
+"""
 
 import array
+import hashlib
+import math
 import numbers
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import Subset
+import torch
+from torch import Tensor, nn
 
-from samerun._agent.loop.tensors import is_readable, local, members_of, raw_bytes, small_bytes, strided
+from samerun._tensors.access import (
+    EAGER,
+    is_at_hand,
+    is_lazy,
+    is_readable,
+    local,
+    members_of,
+    raw_bytes,
+    small_bytes,
+    strided,
+    tensors_in,
+)
 
 _MOST_FIELDS = 4
 _COARSE_VALUES = 16
 _DEEPEST = 5
+_MOST_ROWS = 512
+_MOST_IN_A_ROW = _MOST_SKETCHED = 4096
 
 # The exact digest, and one that rounding errors rarely change.
 Digests = tuple[int, int]
+
+
+def of_tensor(tensor: Tensor, most: int | None = None, running: int = 0) -> int:
+    """Of this process's part, or of `most` values from all over it. `running` chains several tensors."""
+    return zlib.crc32(raw_bytes(tensor if most is None else strided(local(tensor), most)), running)
+
+
+def of_generator(generator: torch.Generator) -> int:
+    """Equal where two generators are about to give the same numbers."""
+    # A CPU generator's state opens with its seed, which plays no part in drawing.
+    return zlib.crc32(raw_bytes(generator.get_state())[8 if generator.device.type == "cpu" else 0 :])
+
+
+def of_device_generator(device: torch.device, generator: torch.Generator | None = None) -> str | None:
+    """Of the one that a draw on `device` uses. None where it cannot be read."""
+    if generator is not None or device.type == "cpu":
+        return f"{of_generator(generator or torch.default_generator):08x}"
+    return f"{of_tensor(getattr(torch, device.type).get_rng_state(device)):08x}" if device.type in EAGER else None
+
+
+def of_rows(batch: Any) -> tuple[int, list[str]]:
+    """The length of the first tensor in `batch`, and 64 bits for each row of all the tensors of that length."""
+    tensors = [tensor for _, tensor in tensors_in(batch) if is_at_hand(tensor) and tensor.ndim and tensor.numel()]
+    if not tensors:
+        return 0, []
+    count = len(tensors[0])
+    parts = [_row_bytes(tensor.detach()[:_MOST_ROWS]) for tensor in tensors if len(tensor) == count]
+    return count, [hashlib.blake2b(row.tobytes(), digest_size=8).hexdigest() for row in torch.cat(parts, 1).numpy()]
+
+
+def _row_bytes(tensor: Tensor) -> Tensor:
+    rows = tensor.reshape(len(tensor), -1)
+    some = rows[:, :: rows.shape[1] // _MOST_IN_A_ROW | 1].clone(memory_format=torch.contiguous_format)
+    return some.cpu().view(torch.uint8)
 
 
 def _of_bytes(data: memoryview, float_size: int = 0) -> Digests:
@@ -45,7 +98,7 @@ def _of_numbers(values: Sequence[Any]) -> Digests | None:
 
 def _parts(value: Any, depth: int = 0) -> Iterator[Digests]:
     if isinstance(value, Tensor):
-        if is_readable(value) and value.device.type != "xla":
+        if is_readable(value) and not is_lazy(value):
             yield _of_bytes(raw_bytes(value if value.layout is _STRIDED else local(value)), _float_size(value))
     elif isinstance(value, str | bytes | os.PathLike):
         yield _of_bytes(memoryview(value if isinstance(value, bytes) else str(value).encode(errors="replace")))
@@ -106,14 +159,6 @@ def row_columns(tensors: list[Tensor]) -> list[list[Digests]]:
     return _columns([list(row) for row in zip(*parts, strict=True)])
 
 
-def behind_subsets(dataset: Any, indices: list[int] | None = None) -> tuple[Any, list[int] | None]:
-    """The data set that a split was taken from, and the indices there."""
-    while isinstance(dataset, Subset):
-        indices = indices and [int(dataset.indices[index]) for index in indices]
-        dataset = dataset.dataset
-    return dataset, indices
-
-
 def dataset_digest(dataset: Any) -> int:
     """From a bounded look at its attributes. Asking it for a sample could draw numbers or read files."""
     parts = [(zlib.crc32(type(dataset).__name__.encode()),) * 2]
@@ -140,3 +185,32 @@ def dataset_digest(dataset: Any) -> int:
 def _few(tensor: Tensor) -> Tensor:
     rows = tensor.detach()[:: len(tensor) // 16 | 1] if tensor.dim() else tensor.detach()
     return strided(rows, 1024)
+
+
+def of_activation(values: Tensor) -> Tensor:
+    """The norm, and two projections. Norms alone would not do: after a layer norm, all inputs have the same."""
+    values = strided(values.detach(), _MOST_SKETCHED).float()
+    places = torch.arange(1, len(values) + 1, dtype=torch.float32, device=values.device)
+    signs = (torch.sin(places * places % 9973 * turn).sign() for turn in (1.0, 2.3))
+    return torch.stack([values.square().sum().sqrt(), *((values * sign).sum() for sign in signs)])
+
+
+def of_weights(model: nn.Module) -> dict[str, list[float]]:
+    """For each parameter that replicas must share: its sum, a projection of it, and an estimate of its norm."""
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        return {}
+    own = {name for module in model.modules() for name in getattr(module, "parameters_to_ignore", ())}
+    summary = {}
+    for name, parameter in model.named_parameters():
+        is_shard = hasattr(parameter, "ds_id") or getattr(parameter, "_fsdp_flattened", False)
+        is_own = name.removeprefix("module.") in own or getattr(parameter, "_ddp_ignored", False)
+        if is_shard or is_own or not (is_at_hand(parameter) and parameter.is_floating_point() and parameter.numel()):
+            continue
+        flat = parameter.detach().flatten()
+        some = flat[:: len(flat) // _MOST_SKETCHED | 1].float()
+        # The sum sees every element, and the projection sees changes that cancel in the sum.
+        parts = torch.stack([some * torch.arange(len(some), device=some.device).cos(), some * some]).sum(1)
+        total, projection, squares = torch.cat([flat.sum(dtype=torch.float32)[None], parts]).tolist()
+        share = math.sqrt(len(flat) / len(some))
+        summary[name] = [total, projection * share, math.sqrt(squares) * share]
+    return summary

@@ -1,13 +1,16 @@
-"""Reaching the tensors in nested values, sharded or not."""
+"""Reaches the tensors in nested values, and their contents: sharded, sparse or on any device."""
 
+import copy
 import ctypes
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+# The devices that compute at once.
+EAGER = ("cpu", "cuda", "xpu", "mps")
 _DEEPEST = 6
 _SEQUENCES = (list, tuple)
 _SMALL_BYTES = 1 << 16
@@ -67,6 +70,33 @@ def is_readable(tensor: Tensor) -> bool:
     return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor))
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Reading such a tensor runs the graph that leads to it."""
+    return not tensor.is_cpu and tensor.device.type == "xla"
+
+
+def is_at_hand(tensor: Tensor) -> bool:
+    """Dense and of no subclass that wraps others, so that reading it runs nothing else."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not is_wrapper and is_readable(tensor) and tensor.device.type in EAGER
+
+
+def has_memory(value: Any) -> bool:
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return is_plain and not value.is_nested and not is_lazy(value)
+
+
+def address(tensor: Tensor) -> int:
+    """Equal for two tensors that begin at one place in memory. Not every kind of tensor shows that."""
+    return (has_memory(tensor) and tensor.numel() and tensor.data_ptr()) or id(tensor)
+
+
+def whole(tensor: Any) -> Tensor:
+    """On the host, in float32 unless it is wider or no float. For a sharded tensor, every rank must ask."""
+    values = local(tensor.full_tensor() if is_distributed(tensor) else tensor).cpu()
+    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
+
+
 def strided(tensor: Tensor, most: int) -> Tensor:
     """At most `most` elements, from all over the tensor."""
     flat = tensor.reshape(-1)
@@ -100,3 +130,23 @@ def members_of(sample: Any) -> list[Any]:
     if not isinstance(sample, list | tuple):
         members.sort(key=lambda member: str(member[0]))
     return [member for _, member in members]
+
+
+def rebuilt(value: Any, leaf: Callable[[Tensor], Tensor]) -> Any:
+    """In new containers, since scripts pop from them and assign to them."""
+    if isinstance(value, Tensor):
+        return leaf(value)
+    if type(value) in (list, tuple):
+        return type(value)([rebuilt(member, leaf) for member in value])
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(rebuilt(member, leaf) for member in value)
+    if isinstance(value, MutableMapping):
+        twin = copy.copy(value)
+        for key, member in value.items():
+            twin[key] = rebuilt(member, leaf)
+        return twin
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+        record = copy.copy(value)
+        vars(record).update(rebuilt(vars(value), leaf))
+        return record
+    return value

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from samerun._core.errors import SamerunError
-from samerun.invariant import hashing, opaque
-from samerun.invariant.hashing import mix
+from samerun._tensors import compiled_hashing, hashing
+from samerun._tensors.hashing import mix
 
 __all__ = ["attention", "dropout", "integers", "mix", "normal", "uniform"]
 
@@ -38,7 +38,7 @@ def uniform(
     """
     _require_real(dtype)
     layout = hashing.by_sample(samples, shape, axis)
-    bits = opaque.words(key, samples.to(device), layout)
+    bits = compiled_hashing.words(key, samples.to(device), layout)
     values = hashing.shift_right(bits, 9).to(torch.float32).add_(2**22 + 0.5).mul_(2**-23).to(dtype)
     if dtype.itemsize < 4:
         values = values.clamp(max=1 - torch.finfo(dtype).eps / 2)
@@ -75,7 +75,7 @@ def integers(
     if not 0 < high - low < 2**63:
         raise SamerunError(f"cannot draw integers from {low} up to {high}: the range must hold 1 to 2**63 - 1 values")
     layout = hashing.by_sample(samples, shape, axis)
-    bits = opaque.long_words(key, samples.to(device), layout)
+    bits = compiled_hashing.long_words(key, samples.to(device), layout)
     return hashing.as_requested(((bits & (2**63 - 1)) % (high - low) + low).to(dtype), axis).contiguous()
 
 
@@ -88,7 +88,7 @@ def dropout(x: Tensor, p: float, key: int, samples: Tensor, *, axis: int = 0, in
     if p == 1:
         return x.mul_(0) if inplace else x * 0
     layout = hashing.by_sample(samples, x.shape, axis)
-    mask = hashing.as_requested(opaque.keep_mask(key, samples.to(x.device), layout, p), axis)
+    mask = hashing.as_requested(compiled_hashing.keep_mask(key, samples.to(x.device), layout, p), axis)
     if x.is_cpu and not inplace and not torch.compiler.is_compiling() and x.numel() >= _LARGE:
         masked: Tensor = _Masked.apply(x, mask, 1 / (1 - p))  # type: ignore[no-untyped-call]
         return masked

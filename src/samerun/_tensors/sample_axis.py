@@ -1,4 +1,4 @@
-"""Where the samples are in an operator's result, given where they are in one of its inputs."""
+"""Which axis of a tensor holds the samples: guessed from its shape, or followed through an operator."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -42,6 +42,34 @@ class Operation(NamedTuple):
             (one, self.args[n] if n < len(self.args) else self.kwargs.get(one.name, one.default_value))
             for n, one in enumerate(formal)
         ]
+
+
+def guess(shape: Sequence[int], samples: int, hint: int | None = None) -> int | None:
+    if hint is not None and hint < len(shape) and samples and shape[hint] % samples == 0:
+        return hint
+    if samples in shape:
+        return list(shape).index(samples)
+    return 0 if shape and samples and shape[0] and shape[0] % samples == 0 else None
+
+
+def merged_rows(shape: Sequence[int], samples: int) -> int | None:
+    """A hint for `guess`: rows merged with positions are likelier than samples along the last axis."""
+    return 0 if len(shape) > 1 and samples not in shape[:-1] else None
+
+
+def candidates(shape: Sequence[int], samples: int) -> list[int]:
+    return [axis for axis, length in enumerate(shape) if length == samples or (not axis and length % samples == 0)]
+
+
+def may_lead(shape: Sequence[int], samples: int) -> bool:
+    """An activation has its batch on one of its first two axes, perhaps merged with another."""
+    return any(length % samples == 0 for length in shape[:2])
+
+
+def rows_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that share the first one's leading axis."""
+    shaped = [tensor for tensor in tensors if tensor.dim() and not tensor.is_nested]
+    return [tensor for tensor in shaped if len(tensor) == len(shaped[0])]
 
 
 def in_batch(tensor: Tensor, samples: int) -> Place:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samerun.invariant import hashing
+from samerun._tensors import hashing
 
 _library = torch.library.Library("samerun", "FRAGMENT")
 

@@ -9,24 +9,29 @@ import torch
 from torch import Tensor
 
 from samerun._agent.loop.draws import Draw, drawn_shape, dropout_rate
-from samerun.invariant import keyed
+from samerun._agent.noise import reseeding
+from samerun._tensors import keyed, sample_axis
 
 
 class CannotKey(Exception):
     """This draw has no keyed form."""
 
 
-def sample_axis(shape: Sequence[int], samples: int, hint: int | None = None) -> int | None:
-    if hint is not None and hint < len(shape) and samples and shape[hint] % samples == 0:
-        return hint
-    if samples in shape:
-        return list(shape).index(samples)
-    return 0 if shape and samples and shape[0] and shape[0] % samples == 0 else None
+def salted(draw: Draw, key: int) -> Any:
+    """The draw as it is, from its own generator under another seed."""
+    generator = draw.generator
+    if not reseeding.is_generator(generator):
+        raise CannotKey
+    with reseeding.borrowed([generator]):
+        reseeding.reseed(generator, key)
+        return draw.run()
 
 
 def keyed_dropout(draw: Draw, key: int, samples: Sequence[int], hint: int | None = None) -> Tensor:
     given, rate = draw.argument(0, "query" if "attention" in draw.name else "input"), dropout_rate(draw)
-    axis = None if not isinstance(given, Tensor) or given.is_nested else sample_axis(given.shape, len(samples), hint)
+    axis = (
+        None if not isinstance(given, Tensor) or given.is_nested else sample_axis.guess(given.shape, len(samples), hint)
+    )
     if axis is None:
         raise CannotKey
     ids = torch.tensor(samples, device="cpu")
@@ -49,7 +54,7 @@ Source = Callable[..., Tensor]
 
 def keyed_numbers(draw: Draw, result: Any, key: int, samples: Sequence[int], hint: int | None = None) -> Any:
     """In place of `result`, which the draw itself gave, and which shows the shape, type and device."""
-    axis = sample_axis(drawn_shape(draw, result), len(samples), hint)
+    axis = sample_axis.guess(drawn_shape(draw, result), len(samples), hint)
     if axis is None:
         raise CannotKey
     if draw.library != "torch":

@@ -7,13 +7,12 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-_PACKAGE = Path(__file__).parents[2]
+from samerun._agent import frameworks
+
+_PACKAGE = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # By name too, since any of these may be an editable install.
-_FRAMEWORKS = (
-    *("accelerate", "datasets", "deepspeed", "hydra", "lightning", "lightning_fabric", "numpy", "pytorch_lightning"),
-    *("ray", "torch", "torch_xla", "torchmetrics", "torchvision", "transformers"),
-)
+_FRAMEWORKS = ("numpy", "torch", *frameworks.every(lambda one: one.packages))
 _DEPTH = 4
 _MOST_FRAMES = 8192
 
@@ -58,11 +57,11 @@ def is_users(frame: FrameType) -> bool:
 
 def is_standard_library(file: str) -> bool:
     path = Path(file)
-    return file.startswith("<frozen") or (path.is_relative_to(_STANDARD_LIBRARY) and not _is_installed(path))
+    return file.startswith("<frozen") or (path.is_relative_to(_STANDARD_LIBRARY) and not is_installed(file))
 
 
-def _is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def is_users_file(file: str, module: str) -> bool:
@@ -72,7 +71,7 @@ def is_users_file(file: str, module: str) -> bool:
     path = Path(file)
     if path.is_relative_to(_PACKAGE):
         return path.is_relative_to(_PACKAGE / "_demo")
-    if not _is_installed(path):
+    if not is_installed(file):
         return True
     # An installed package is the user's when it is what they asked to run.
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)

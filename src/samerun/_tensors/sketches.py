@@ -8,22 +8,28 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from samerun._agent.loop.tensors import is_readable, members_of
-from samerun._agent.replay import saved_tensors
 from samerun._core.replay import Summary
+from samerun._tensors.access import is_readable, members_of, whole
 
+Array = np.ndarray[Any, Any]
 _DEEPEST = 5
 _MOST_PARTS = 8
 
 
+def as_array(tensor: Tensor) -> Array:
+    values = whole(tensor).clone()
+    return (torch.view_as_real(values) if values.is_complex() else values).numpy()
+
+
 @functools.lru_cache(maxsize=16)
-def _weights(length: int) -> saved_tensors.Array:
+def _weights(length: int) -> Array:
     return np.cos(np.arange(1, length + 1) ** 2 * 1.618) / np.sqrt(length)  # type: ignore[no-any-return]
 
 
-def of_array(array: saved_tensors.Array) -> list[float]:
+def of_array(array: Array) -> list[float]:
     shape = zlib.crc32(str(array.shape).encode())
     if array.dtype.kind != "f" or not array.size:
         exact = array.astype(np.int64) if array.dtype.kind in "biu" else array
@@ -36,7 +42,7 @@ def of_array(array: saved_tensors.Array) -> list[float]:
 def _parts(value: Any, depth: int) -> Iterator[list[float]]:
     if isinstance(value, Tensor):
         if is_readable(value):
-            yield of_array(saved_tensors.as_array(value))
+            yield of_array(as_array(value))
     elif isinstance(value, str | bytes | os.PathLike):
         yield [zlib.crc32(value if isinstance(value, bytes) else str(value).encode(errors="replace"))]
     elif isinstance(value, numbers.Real) or _is_numbers(value) or hasattr(value, "__array_interface__"):
@@ -51,7 +57,7 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and set(map(type, value)) <= {int, float, bool}
 
 
-def summary(sample: Any) -> Summary:
+def of_sample(sample: Any) -> Summary:
     parts = list(_parts(sample, 0))
     if len(parts) <= _MOST_PARTS:
         return parts

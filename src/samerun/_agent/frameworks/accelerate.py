@@ -1,0 +1,63 @@
+"""Hugging Face's Accelerate."""
+
+import functools
+import sys
+from typing import Any, ClassVar
+
+from samerun._agent.frameworks.base import Framework, Gpus
+from samerun._agent.hooks.intercept import Call, Layer, intercept
+
+_SET_DEVICE = "accelerate.state:PartialState.set_device"
+# They write files or are turned off elsewhere. They stay, since scripts call `accelerator.get_tracker(...)` on them.
+_HARMLESS_TRACKERS = ("tensorboard", "wandb", "mlflow", "swanlab", "trackio")
+
+
+class Accelerate(Framework):
+    packages = ("accelerate",)
+    name = "accelerate"
+    stepping_modules = ("accelerate.accelerator", "accelerate.optimizer")
+    holds_the_model = True
+    data_holders = ("accelerate:DataLoaderStateMixin",)
+    samplers_without_repeats = ("BatchSamplerShard", "SkipBatchSampler", "SeedableRandomSampler")
+    dataset_wrappers = ("IterableDatasetShard",)
+    loading_modules = ("accelerate.data_loader",)
+    reading_ahead = (
+        "accelerate.data_loader:DataLoaderShard.__iter__",
+        "accelerate.data_loader:DataLoaderDispatcher.__iter__",
+    )
+    reporting = ("accelerate.accelerator:Accelerator.log",)
+    arrivals: ClassVar = {_SET_DEVICE: (1, 0)}
+
+    def inner_loader(self, loader: Any) -> tuple[Any, bool]:
+        is_dispatched = type(loader).__name__ == "DataLoaderDispatcher" and loader.state.num_processes > 1
+        return getattr(loader, "base_dataloader", loader), is_dispatched
+
+    def stand_in(self, gpus: Gpus) -> None:
+        intercept(_SET_DEVICE, Layer.STAND_IN, functools.partial(_choose_device, gpus))
+        gpus.when_on(functools.partial(_adopt_earlier_states, gpus))
+
+    def keep_offline(self) -> None:
+        intercept("accelerate.tracking:filter_trackers", Layer.SANDBOX, _filter_trackers)
+
+
+def _choose_device(gpus: Gpus, call: Call, state: Any) -> None:
+    call(state)
+    if gpus.is_on() and gpus.ask("Accelerate's default device"):
+        _adopt(gpus, state._shared_state)
+
+
+def _adopt_earlier_states(gpus: Gpus) -> None:
+    """Of an `Accelerator` that was made before the first request for a GPU."""
+    states = sys.modules.get("accelerate.state")
+    for name in ("PartialState", "AcceleratorState"):
+        _adopt(gpus, getattr(getattr(states, name, None), "_shared_state", {}))
+
+
+def _adopt(gpus: Gpus, state: Any) -> None:
+    if getattr(state.get("device", None), "type", None) == "cpu":
+        state["device"] = gpus.own_device(state.get("local_process_index", 0))
+
+
+def _filter_trackers(call: Call, *args: Any, **kwargs: Any) -> Any:
+    # A tracker object has `log`. It is the script's own, and may do anything.
+    return [item for item in call(*args, **kwargs) if hasattr(item, "log") or str(item) in _HARMLESS_TRACKERS]

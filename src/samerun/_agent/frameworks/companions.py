@@ -1,0 +1,41 @@
+"""Libraries that scripts use beside a framework, of each of which samerun knows a fact or two."""
+
+from typing import ClassVar
+
+from samerun._agent.frameworks.base import Framework
+from samerun._agent.hooks.intercept import Layer, intercept
+
+
+class Datasets(Framework):
+    packages = ("datasets",)
+    data_holders = ("datasets:Dataset", "datasets:IterableDataset", "datasets:DatasetDict")
+
+    def keep_offline(self) -> None:
+        # These read from the repository that they have just created.
+        for owner in ("datasets.arrow_dataset:Dataset", "datasets.dataset_dict:DatasetDict"):
+            intercept(f"{owner}.push_to_hub", Layer.SANDBOX, lambda *_, **__: None)
+
+
+class DeepSpeed(Framework):
+    packages = ("deepspeed",)
+    wrappers: ClassVar = {"DeepSpeedEngine": "module"}
+
+
+class Hydra(Framework):
+    packages = ("hydra",)
+
+
+class Ray(Framework):
+    packages = ("ray",)
+    reporting = ("ray.train:report",)
+    # Ray kills its workers once this has run in them.
+    ending_a_worker = ("ray.train.torch.config:_shutdown_torch",)
+
+
+class TorchMetrics(Framework):
+    packages = ("torchmetrics",)
+    metrics = ("torchmetrics:Metric",)
+
+
+class TorchVision(Framework):
+    packages = ("torchvision",)
