@@ -10,7 +10,7 @@ XLA_ON_CPU := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
 demo: $(VENV)/ready
 	$(BIN)/samerun demo
 
-# Compiled first, because every checked process imports the probe. Each worker keeps its own warm interpreters.
+# Compiled first, because every checked process imports the recorder. Each worker keeps its own warm interpreters.
 test: $(VENV)/ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n auto --dist loadfile

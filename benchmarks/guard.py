@@ -19,8 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from samerun import guard
-from samerun.guard.first_draws import DrawWatcher
-from samerun.guard.observer import NOISE_STEPS
+from samerun.guard.observer import NOISE_STEPS, DrawWatcher
 
 MODEL = "distilbert/distilgpt2"
 BATCH = (4, 128)

@@ -1,7 +1,7 @@
-"""The CPU time of a step under `record`, against a plain one, and the probe's memory.
+"""The CPU time of a step under `record`, against a plain one, and the recorder's memory.
 
-The two processes take turns, so that a machine whose speed drifts slows both alike. Both keep the
-memory that they free: page faults are otherwise a quarter of a distilgpt2 step, and vary by more than the probe costs.
+The two processes take turns, so that a machine whose speed drifts slows both alike. Both keep the memory that they
+free: page faults are otherwise a quarter of a distilgpt2 step, and vary by more than the recorder costs.
 """
 
 import statistics
@@ -53,10 +53,11 @@ for model, turns, steps in (("tiny MLP", 200, 100), ("tiny MLP under DDP", 200, 
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         (folder / "train.py").write_text(SCRIPT)
-        probed = environment(Job(recording=Recording(str(folder / "record"))), STEADY)
+        recorded = environment(Job(recording=Recording(str(folder / "record"))), STEADY)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         sides = [
-            subprocess.Popen([sys.executable, "train.py", model], cwd=folder, env=e, **pipes) for e in (STEADY, probed)
+            subprocess.Popen([sys.executable, "train.py", model], cwd=folder, env=e, **pipes)
+            for e in (STEADY, recorded)
         ]
         for side in sides:
             take_turn(side, 2)

@@ -43,7 +43,7 @@ def multiply(stream: Stream, world: int, folder: Path, faulty: bool = False) -> 
 
 
 def every_step(steps: int, folder: Path) -> None:
-    """Far denser than the probe writes."""
+    """Far denser than the recorder writes."""
     writer = Writer(folder, "dense")
     writer.add(schema.Process(1, "node", 0.0, "train.py", "2"))
     writer.add(schema.Optimizer(0, "SGD", -1, -1, [], [], built_in=True))

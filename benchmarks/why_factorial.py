@@ -21,8 +21,7 @@ from samerun._driver.trials.metrics import Metric
 from samerun._driver.trials.runner import Runner, RunOptions
 from samerun._driver.trials.setups import Setup, trial_seeds
 from samerun._driver.why.causes import Diagnosis, diagnose
-from samerun._driver.why.explaining import Plan, explain, gaps
-from samerun._driver.why.shares import Part, part_of
+from samerun._driver.why.explaining import Part, Plan, explain, gaps, part_of
 
 
 def quiet(text: str, share: float | None) -> None:

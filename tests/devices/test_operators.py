@@ -10,10 +10,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from samerun._agent.operators import scripts
-from samerun._agent.operators.auditing import _on_the_cpu
+from samerun._agent.operators.auditing import _on_the_cpu, public_name
 from samerun._agent.operators.calls import CPU, Call
 from samerun._agent.operators.judging import Wrong, judge
-from samerun._agent.operators.names import public_name
 from samerun._agent.operators.shrinking import shrink
 from samerun._core.operators import FAILURE
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments, get_linear_schedule_with_warmup
 
 from samerun import guard
-from samerun.guard import board
+from samerun.guard import peers
 
 STEPS = len(DATA) // BATCH // 2
 
@@ -78,7 +78,7 @@ def on_two_ranks():
 if __name__ == "__main__":
     os.environ["ACCELERATE_USE_CPU"] = "true"
     # These tests name the step of each report, which must not slip on a loaded machine.
-    board.PATIENCE = 120
+    peers.PATIENCE = 120
     save(
         {
             name: [rank[name] for rank in ranks]

@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler as lr
 from samerun import guard
 from samerun._core.errors import SamerunError
 from samerun._tensors import fingerprints
-from samerun.guard import board
+from samerun.guard import peers
 from samerun.guard.schedule import ScheduleCheck
 
 
@@ -120,7 +120,7 @@ def test_after_a_restart_ranks_hear_each_other_and_not_the_attempt_before():
     store = HashStore()
 
     def attempt():
-        boards = [board.Board(store, "test", rank, 2) for rank in range(2)]
+        boards = [peers.Board(store, "test", rank, 2) for rank in range(2)]
         for notes in boards:
             notes.exchange()
         return boards
@@ -181,11 +181,11 @@ sys.stdin.read()
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 def test_a_frozen_or_dead_store_holds_nobody_up(monkeypatch):
-    monkeypatch.setattr(board, "PATIENCE", 0.05)
+    monkeypatch.setattr(peers, "PATIENCE", 0.05)
     with subprocess.Popen([sys.executable, "-c", HOST], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
         try:
             store = TCPStore("127.0.0.1", int(host.stdout.readline()), timeout=timedelta(seconds=600))
-            notes = board.Board(store, "test", 0, 2)
+            notes = peers.Board(store, "test", 0, 2)
             host.send_signal(signal.SIGSTOP)
             os.waitpid(host.pid, os.WUNTRACED)
             for step in range(200):

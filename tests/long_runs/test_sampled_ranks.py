@@ -3,7 +3,7 @@ from verdicts import alarms, assert_clean
 
 from samerun._core.errors import SamerunError
 from samerun._driver.launch import Command
-from samerun._driver.launch.sampled_ranks import sampled
+from samerun._driver.launch.ranks import sampled
 
 SCRIPT = """
 import pathlib, random, time, torch, torch.distributed as dist

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from samerun._core.findings import Finding, Location
-from samerun._driver.fix.patches.diff import unified
-from samerun._driver.fix.patches.editors import proposals
+from samerun._driver.fix.patches import proposals
 from samerun._driver.fix.patches.source import NoEdit
 from samerun._driver.fix.patches.syntax import Project
+from samerun._driver.fix.patching import unified
 
 
 def offered(folder, code, content, line, name="train.py"):

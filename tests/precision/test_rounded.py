@@ -1,5 +1,7 @@
 """`tf32` and `tpu`: products see rounded operands, forward and backward, and nothing else changes."""
 
+from typing import get_args
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,10 @@ from standin.isolation import isolated
 from torch import nn
 
 from samerun._agent.emulation import precision
-from samerun._agent.emulation.precision import products, rounding
+from samerun._agent.emulation.precision import products, rounded
+from samerun._core.jobs import Arithmetic
 
-SHORTEN = {"tf32": rounding.to_tf32, "tpu": rounding.to_bfloat16}
+SHORTEN = {"tf32": rounded.to_tf32, "tpu": rounded.to_bfloat16}
 each_arithmetic = pytest.mark.parametrize("arithmetic", SHORTEN)
 
 
@@ -84,7 +87,7 @@ class Whitening(torch.optim.Optimizer):
             self.product = parameter @ parameter.T
 
 
-@pytest.mark.parametrize("arithmetic", precision.ARITHMETICS)
+@pytest.mark.parametrize("arithmetic", get_args(Arithmetic))
 @isolated()
 def test_data_and_optimizer_stay_exact_but_closures_do_not(arithmetic):
     torch.manual_seed(0)

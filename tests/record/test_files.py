@@ -11,7 +11,7 @@ from samerun._core.errors import SamerunError
 from samerun._core.record import layout, schema
 from samerun._core.record.layout import pack, unpack
 from samerun._driver import checking
-from samerun._driver.records import lines, reader
+from samerun._driver.records import reader
 from samerun._driver.settings import Settings
 
 STEPS = 6
@@ -88,7 +88,7 @@ def test_a_disk_that_has_room_again_does_not_damage_the_file(tmp_path):
             writer.flush()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    writer.add(schema.Note("fault", "the probe turned itself off, after half a frame"))
+    writer.add(schema.Note("fault", "the recorder turned itself off, after half a frame"))
     writer.flush()
     assert reader.read_stream(writer.path).process.command == "train.py"
 
@@ -136,7 +136,7 @@ def test_a_small_file_that_unpacks_past_a_limit_is_refused(tmp_path, text, times
 
 
 def test_the_writer_stops_where_the_reader_would_refuse(tmp_path, monkeypatch):
-    for module in ("samerun._agent.recorder.writer", lines.__name__):
+    for module in ("samerun._agent.recorder.writer", reader.__name__):
         monkeypatch.setattr(f"{module}.MOST_EVENTS", 10)
     with pytest.raises(OSError, match="largest size"):
         write(tmp_path)

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from samerun._agent.sandbox.kernel.table import Mount, has_automounts, overlay_roots
+from samerun._agent.sandbox.kernel.mounts import Mount, has_automounts, overlay_roots
 
 
 def table(root, **kinds):

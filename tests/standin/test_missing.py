@@ -6,7 +6,7 @@ import traceback
 import pytest
 import torch
 
-from samerun._agent.emulation.gpu import explain_missing_device
+from samerun._driver.checking.failures import explain_missing_device
 
 
 def failure_of(request):

@@ -14,11 +14,11 @@ import pytest
 from samerun._agent.trials import watch
 from samerun._driver.launch import parse_command
 from samerun._driver.trials import privacy
+from samerun._driver.trials.dependencies import was_cut_short
 from samerun._driver.trials.executors import make_executor
 from samerun._driver.trials.fingerprints import inherited, variable_digests
 from samerun._driver.trials.metrics import Metric
 from samerun._driver.trials.privacy import Hider
-from samerun._driver.trials.reuse import was_cut_short
 from samerun._driver.trials.runner import Runner, RunOptions
 from samerun._driver.trials.setups import Setup
 

@@ -18,8 +18,7 @@ from samerun._driver.trials.runner import Runner
 from samerun._driver.trials.setups import Setup
 from samerun._driver.trials.statistics import estimate
 from samerun._driver.why.causes import Cause, Diagnosis
-from samerun._driver.why.explaining import Plan, explain
-from samerun._driver.why.shares import part_of
+from samerun._driver.why.explaining import Plan, explain, part_of
 from samerun.cli import main
 
 # score SEED PENALTY

@@ -1,4 +1,4 @@
-"""The probe on a lazy device."""
+"""The recorder on a lazy device."""
 
 import os
 import subprocess

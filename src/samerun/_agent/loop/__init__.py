@@ -1,6 +1,6 @@
 """Follows a script's training loop from inside its process, and announces what happens in it.
 
-The probe, the replay and the remedies all listen here, so they agree on what a model, a batch, a draw and
+The recorder, the replay and the remedies all listen here, so they agree on what a model, a batch, a draw and
 a step are. Import this package only once the script has imported torch.
 """
 

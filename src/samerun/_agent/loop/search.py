@@ -1,6 +1,7 @@
 """Walks from the script's frames to the tensors, modules and loss scalers that it can reach, and notes the ways."""
 
 import collections
+import dis
 import functools
 import re
 import sys
@@ -8,15 +9,17 @@ import types
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from samerun._agent import frameworks
 from samerun._agent.frameworks import xla
-from samerun._agent.loop import assignments, heap, models
+from samerun._agent.loop import heap, models
 from samerun._agent.loop.heap import Key, Nth
-from samerun._agent.user_code import Stack, is_standard_library, is_users, is_users_file
+from samerun._agent.user_code import Frame, Stack, is_standard_library, is_users, is_users_file
 
 _MOST_OBJECTS = 20_000
 _DEEPEST = 8
@@ -59,10 +62,10 @@ class Way(NamedTuple):
     attribute: tuple[type, str] | None = None
 
     def stack(self) -> Stack:
-        inner = assignments.of_attribute(*self.attribute) if self.attribute else ()
+        inner = of_attribute(*self.attribute) if self.attribute else ()
         if isinstance(self.anchor, weakref.ref) and (module := self.anchor()) is not None:
             return inner + models.built_at(module)
-        return inner + (assignments.of_variable(*self.start) if self.start else ())
+        return inner + (of_variable(*self.start) if self.start else ())
 
 
 @dataclass
@@ -264,3 +267,31 @@ def _classified(file: str, module: str) -> Owner:
     if is_users_file(file, module):
         return "user"
     return "opaque" if module.partition(".")[0] in _OPAQUE_PACKAGES or is_standard_library(file) else "library"
+
+
+def of_variable(codes: tuple[CodeType, ...], name: str) -> Stack:
+    return next((stack for code in codes if (stack := _stores(code).get(name))), ())
+
+
+def of_attribute(kind: type, name: str) -> Stack:
+    methods = [method for base in kind.__mro__ for method in vars(base).values() if type(method) is FunctionType]
+    methods.sort(key=lambda method: method.__name__ != "__init__")
+    own = (method.__code__ for method in methods if is_users_file(method.__code__.co_filename, method.__module__ or ""))
+    return of_variable(tuple(own), f".{name}")
+
+
+@functools.lru_cache(maxsize=256)
+def _stores(code: CodeType) -> dict[str, Stack]:
+    """Attributes are listed with a dot before their names."""
+    file, line = str(Path(code.co_filename).absolute()), code.co_firstlineno
+    starts = dict(dis.findlinestarts(code))
+    found: dict[str, Stack] = {}
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        if instruction.opname.startswith("STORE_"):
+            # From Python 3.13 on, one instruction may store two variables, or store one and load another.
+            names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            for name in names[: instruction.opname.count("STORE_")]:
+                key = f".{name}" if instruction.opname == "STORE_ATTR" else name
+                found.setdefault(key, (Frame(file, line, code.co_name),))
+    return found

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from samerun._agent.loop import batches, heap, models, steps
-from samerun._agent.loop.copies import Shapes, groups_of, points_along
 from samerun._agent.loop.module_names import Census, holds_tensors, parameters_of
 from samerun._agent.loop.search import Follower, Found, Search, Way, extended
 from samerun._agent.loop.signals import PerReplica, position
+from samerun._agent.loop.weight_copies import Shapes, groups_of, points_along
 from samerun._agent.user_code import Stack
 from samerun._tensors.access import is_readable
 

@@ -28,7 +28,7 @@ def is_generator(value: Any) -> bool:
 
 
 def reseed(generator: Any, key: int) -> None:
-    """Goes round the functions that a script seeds with, so that the probe does not take this for the script's."""
+    """Goes round the functions that a script seeds with, so that the recorder does not take this for the script's."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(key)
     elif isinstance(generator, random.Random):

@@ -3,12 +3,13 @@
 import collections
 import functools
 import os
+import re
 import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePath
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -17,7 +18,6 @@ from torch import Tensor
 from samerun._agent import manifest
 from samerun._agent.frameworks import xla
 from samerun._agent.loop.signals import PerReplica, faulted, position, thread
-from samerun._agent.recorder.redaction import redact
 from samerun._agent.recorder.writer import Writer
 from samerun._agent.user_code import Stack
 from samerun._core.jobs import Recording
@@ -35,6 +35,12 @@ _FRESH_SECONDS = 0.01
 
 
 _job = Recording("")
+
+_NAME = re.compile(r"--[A-Za-z][\w.-]{0,40}|-[A-Za-z]")
+_KEY = re.compile(r"[-+~]{0,2}[A-Za-z][\w.-]{0,40}")
+_SMALL_NUMBER = re.compile(r"-?(\d{1,5}(\.\d{1,6})?|\.\d{1,6})([eE]-?\d{1,2})?")
+_SENSITIVE = re.compile(r"pass|pwd|pin|secret|key|token|auth|cred", re.IGNORECASE)
+_HIDDEN = "..."
 
 
 def is_checking() -> bool:
@@ -78,7 +84,7 @@ class Recorder:
         return self._writer is not None
 
     def state(self, kind: type[T]) -> T:
-        """A part of the probe keeps its state here, so that a forked child starts without it."""
+        """A part of the recorder keeps its state here, so that a forked child starts without it."""
         try:
             return self._states[kind]  # type: ignore[no-any-return]
         except KeyError:
@@ -172,14 +178,14 @@ class Recorder:
         return writer
 
     def give_up(self, error: Exception) -> None:
-        """Training goes on without the probe."""
+        """Training goes on without the recorder."""
         self.off = Recorder.any_is_off = True
         reason = f"{type(error).__name__}: {error.strerror}" if isinstance(error, OSError) else type(error).__name__
         say(f"recording stopped in process {os.getpid()} ({reason}); training goes on")
         if _job.checking:
             say("".join(traceback.format_exception(error)))
         try:
-            self.note("fault", f"the probe turned itself off at step {position().steps} ({reason})")
+            self.note("fault", f"the recorder turned itself off at step {position().steps} ({reason})")
             self.status.ended = "off"
             self.sync(urgent=True)
         except (OSError, ValueError):
@@ -194,7 +200,7 @@ def _start_afresh() -> None:
 
 
 def guarded(observe: Callable[P, T]) -> Callable[P, T | None]:
-    """A fault in `observe` turns the probe off, and never reaches the script."""
+    """A fault in `observe` turns the recorder off, and never reaches the script."""
 
     @functools.wraps(observe)
     def safely(*args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -207,3 +213,20 @@ def guarded(observe: Callable[P, T]) -> Callable[P, T | None]:
             return None
 
     return safely
+
+
+def redact(argv: Sequence[str]) -> str:
+    """Keeps the script's name, the names of options, and small numbers. Any other value may be a secret."""
+    words = [PurePath(argv[0]).name] if argv else []
+    sensitive = False
+    for word in argv[1:]:
+        key, equals, value = word.partition("=")
+        if sensitive:
+            words.append(_HIDDEN)
+        elif equals and value.strip("=") and _KEY.fullmatch(key):
+            harmless = _SMALL_NUMBER.fullmatch(value) and not _SENSITIVE.search(key)
+            words.append(f"{key}={value if harmless else _HIDDEN}")
+        else:
+            words.append(word if _NAME.fullmatch(word) or _SMALL_NUMBER.fullmatch(word) else _HIDDEN)
+        sensitive = bool(_NAME.fullmatch(word) and _SENSITIVE.search(word))
+    return " ".join(words)

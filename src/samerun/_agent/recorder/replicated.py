@@ -44,7 +44,7 @@ def _note(tensor: Any) -> None:
 def _from_local(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     tensor = call(*args, **kwargs)
     is_watched = not torch.compiler.is_compiling() and position().backwards < _MOST_WINDOWS
-    # Selective checkpointing counts the operators that its mode sees, and would mistake the probe's for the model's.
+    # Selective checkpointing counts the operators that its mode sees, and would mistake the recorder's for the model's.
     if is_watched and thread.module_depth and not (steps.in_backward() or torch._C._len_torch_dispatch_stack()):
         _note(tensor)
     return tensor

@@ -18,7 +18,7 @@ from samerun._agent.loop.batches import Batch
 from samerun._agent.loop.identity import ByIdentity, serial
 from samerun._agent.loop.models import Model
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.recorder import changes, graphs, scalars, signed_parts
+from samerun._agent.recorder import changes, graphs, signed_parts
 from samerun._agent.recorder.changes import Signature
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
 from samerun._agent.user_code import Stack
@@ -101,7 +101,7 @@ def _note_call(signing: _Signing, module: nn.Module, args: tuple[Any, ...], kwar
     calls.setdefault(("modes", kind), set()).add(signed_parts.modes(module))
     if model is None:
         values = calls.setdefault((f"attribute {kind.__name__}", None), {})
-        for name, value in scalars.of_module(module).items():
+        for name, value in signed_parts.of_module(module).items():
             values.setdefault(name, set()).add(value)
         return False
     if module not in signing.trained:
@@ -110,7 +110,7 @@ def _note_call(signing: _Signing, module: nn.Module, args: tuple[Any, ...], kwar
             signing.news.append("modes")
         signing.trained_kinds.add(kind)
     signing.models[model.key] = model
-    calls.setdefault(("arguments", kind), set()).update(scalars.among({**dict(enumerate(args)), **kwargs}).items())
+    calls.setdefault(("arguments", kind), set()).update(signed_parts.among({**dict(enumerate(args)), **kwargs}).items())
     shapes = (tensor.shape[1:] for _, tensor in tensors_in((args, kwargs)) if not tensor.is_nested)
     calls.setdefault(("inputs", kind), set()).update(shapes)
     return True
@@ -180,7 +180,7 @@ def _sign(signing: _Signing, optimizer: Optimizer) -> None:
         signature.update(signed_parts.of_model(model, held))
     for built_at, reference in list(signing.loaders.items()):
         if (loader := reference()) is not None:
-            signature["dataset", built_at] = scalars.within(loader.dataset, loader.collate_fn)
+            signature["dataset", built_at] = signed_parts.within(loader.dataset, loader.collate_fn)
     changed = [*signing.news, *changes.between(followed.known, signature)]
     if followed.state is not None and followed.state != signed_parts.state_of(optimizer):
         changed.append("optimizer.state")

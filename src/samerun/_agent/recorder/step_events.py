@@ -14,8 +14,8 @@ from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import position
 from samerun._agent.recorder import optimizers
 from samerun._agent.recorder.initial_weights import finite
-from samerun._agent.recorder.measures import Measurement
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
+from samerun._agent.recorder.step_measurement import Measurement
 from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record import schema
 

@@ -92,5 +92,5 @@ def install(measured: Measured) -> None:
     if courses := measured.schedule:
         schedule = PerReplica(lambda: _Schedule(courses))
         steps.gradients_ready.connect(lambda optimizer: schedule().put_in(optimizer))
-        # After `stepped`, where the probe reads the rate.
+        # After `stepped`, where the recorder reads the rate.
         steps.step_counted.connect(lambda: schedule().take_out())

@@ -14,7 +14,7 @@ from samerun._agent.loop.signals import position, thread
 from samerun._agent.recorder import ending
 from samerun._agent.recorder.recording import recorder
 from samerun._agent.restart.kept_tensors import Keeping
-from samerun._agent.restart.snapshots import Moments
+from samerun._agent.restart.snapshots import Snapshots
 from samerun._agent.user_code import user_stack
 from samerun._core.jobs import RestartWatch
 from samerun._core.record import schema
@@ -36,7 +36,7 @@ _LOADS = ("torch.serialization:load", "safetensors.torch:load_file")
 class _Checkpoints:
     def __init__(self, folder: Path, step: int | None) -> None:
         self.folder, self.step = folder, step
-        self.moments = Moments()
+        self.moments = Snapshots()
         self.keeping = Keeping(self._follows_checkpoint)
         self.last_step = _COMPARED_STEPS if step is None else None
         self.latest = 0

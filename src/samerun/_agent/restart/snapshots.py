@@ -25,7 +25,7 @@ _MOST_MOMENTS = 100_000
 _FORECAST_TICKS = 256
 
 
-class Moments:
+class Snapshots:
     def __init__(self) -> None:
         self._indices: list[int] = []
         self._inputs: int | None = None

@@ -126,9 +126,9 @@ def _enter(layout: Layout, plan: Plan, job: Sandbox, env: Mapping[str, str]) -> 
 
 def _guard_automounts(plan: Plan) -> Plan:
     """A folder that is automounted during the run arrives writable."""
-    from samerun._agent.sandbox.kernel import landlock, table
+    from samerun._agent.sandbox.kernel import landlock, mounts
 
-    if not table.has_automounts(table.mounts()):
+    if not mounts.has_automounts(mounts.mounts()):
         return plan
     try:
         landlock.restrict([*plan.direct, *plan.mounted])

@@ -1,17 +1,17 @@
-"""What the script's source and variables say of its loops, so that skimming does not change where they end."""
+"""What the script's source and variables say of its loops and callbacks, so that skimming changes no outcome."""
 
 import ast
 import functools
 import inspect
 import itertools
+import linecache
 import sys
 from collections.abc import Iterator
-from types import FrameType, FunctionType, GeneratorType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from samerun._agent import frameworks
 from samerun._agent.frameworks.base import Loop
-from samerun._agent.skim.syntax import beyond_printing, called, tree_of
 from samerun._agent.user_code import is_users
 
 _Loop = ast.For | ast.While
@@ -19,6 +19,10 @@ LOOP_OWNERS = frameworks.every(lambda one: one.packages if one.runs_the_loop els
 _PASSING_ON = ("enumerate", "tqdm")
 _DEEPEST = 3
 _MOST_MEMBERS = 256
+
+_PRINTING = ("print", "info", "debug", "set_description", "set_postfix", "log", "log_dict")
+
+_TRUSTED = ("builtins", "abc", "typing", "torch", *LOOP_OWNERS)
 
 
 def frames() -> Iterator[FrameType]:
@@ -131,3 +135,89 @@ def _is_only_printed(file: str, name: str) -> bool:
         return False
     names = (node for node in beyond_printing(tree) if isinstance(node, ast.Name))
     return not any(node.id == name and isinstance(node.ctx, ast.Load) for node in names)
+
+
+@functools.cache
+def tree_of(file: str) -> ast.Module | None:
+    try:
+        return ast.parse("".join(linecache.getlines(file)) or "?")
+    except (SyntaxError, ValueError):
+        return None
+
+
+def name_of(node: ast.AST) -> str:
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def called(node: ast.AST) -> str:
+    function = getattr(node, "func", None)
+    return name_of(function) if function else ""
+
+
+def beyond_printing(tree: ast.AST) -> Iterator[ast.AST]:
+    pending = [tree]
+    while pending:
+        if not _prints(node := pending.pop()):
+            yield node
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def _prints(node: ast.AST) -> bool:
+    if isinstance(node, ast.If):
+        return all(map(_prints, [*node.body, *node.orelse]))
+    if not (isinstance(node, ast.Expr) and called(node.value) in _PRINTING):
+        return False
+    # `print(evaluate(model))` does more than print.
+    inner = [part for part in ast.walk(node.value) if isinstance(part, ast.Call) and part is not node.value]
+    return all(called(part) in ("item", "format", "len", "float", "round", "get_last_lr") for part in inner)
+
+
+def act_on_the_step(loop: Loop) -> bool:
+    """Whether the user's own methods may set a rate, or depend on the step's number or on a count of their own."""
+    bases = (kind for part in loop.extensions() for kind in type(part).__mro__)
+    kinds = {kind for kind in bases if kind.__module__.partition(".")[0] not in _TRUSTED}
+    members = [member for kind in kinds for member in vars(kind).values() if inspect.isfunction(member)]
+    codes = [getattr(inspect.unwrap(member), "__code__", member.__code__) for member in members]
+    # A dataclass's methods are generated, and have no file.
+    definitions = {code: _definition(code) for code in codes if code.co_filename != "<string>"}
+    if None in definitions.values() or any(map(_sets_a_rate, {code.co_filename for code in definitions})):
+        return True
+    nodes = [(code, node) for code, tree in definitions.items() if tree for node in beyond_printing(tree)]
+    counted = {name_of(target) for code, node in nodes if code.co_name != "__init__" for target in _changed_by(node)}
+    tests = [node.test for _, node in nodes if isinstance(node, ast.If | ast.IfExp | ast.While)]
+    if any(isinstance(part, ast.Attribute) and part.attr in counted for test in tests for part in ast.walk(test)):
+        return True
+    return any(_reads_the_step(loop, code, node) for code, node in nodes)
+
+
+def _changed_by(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+        return [node]
+    return [node.value] if isinstance(node, ast.Attribute) and node.attr in ("append", "extend") else []
+
+
+def _definition(code: CodeType) -> ast.AST | None:
+    for node in ast.walk(tree) if (tree := tree_of(code.co_filename)) else ():
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = next(iter(getattr(node, "decorator_list", ())), node)
+            if first.lineno == code.co_firstlineno:
+                return node
+    return None
+
+
+def _sets_a_rate(file: str) -> bool:
+    """Anywhere in the file, since a hook may leave it to a helper."""
+    nodes = ast.walk(tree) if (tree := tree_of(file)) else ()
+    stored = (node.slice for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store))
+    return any(isinstance(key, ast.Constant) and key.value == "lr" for key in stored)
+
+
+def _reads_the_step(loop: Loop, method: CodeType, node: ast.AST) -> bool:
+    if not isinstance(getattr(node, "ctx", None), ast.Load):
+        return False
+    if isinstance(node, ast.Attribute):
+        return node.attr in loop.step_numbers or f"{name_of(node.value)}.{node.attr}" in loop.step_numbers
+    place = loop.batch_number_places.get(method.co_name)
+    arguments = method.co_varnames[: method.co_argcount]
+    by_place = place is not None and len(arguments) > 2 and name_of(node) == arguments[place]
+    return by_place or name_of(node) in loop.step_numbers

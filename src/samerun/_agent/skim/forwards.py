@@ -39,7 +39,7 @@ class _Forwards:
         self.evaluation = (0, 0)
         self.evaluation_seconds = 0.0
 
-    def before_the_probe(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def before_the_recorder(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if thread.module_depth or thread.fetch is not None:
             return call(module, *args, **kwargs)
         if module not in self.outputs:
@@ -57,14 +57,14 @@ class _Forwards:
         if mode[1] and (real_steps := self.session.real_steps) is not None and real_steps.has_no_loader:
             given = [tensor for _, tensor in tensors_in((args, kwargs)) if not tensor.requires_grad]
             self.session.has_loose_batch |= bool(rows_of(given))
-        # Seen as a call from within another module, it is of no interest to the probe.
+        # Seen as a call from within another module, it is of no interest to the recorder.
         thread.module_depth += 1
         try:
             return self._answer(call, module, args, kwargs, real=False)
         finally:
             thread.module_depth -= 1
 
-    def behind_the_probe(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def behind_the_recorder(self, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module is not self.evaluating:
             return call(module, *args, **kwargs)
         self.evaluating, began = None, time.monotonic()
@@ -111,6 +111,6 @@ def _round_the_wrapper(call: Call, wrapper: Any, /, *args: Any, **kwargs: Any) -
 
 def take_over(session: Session, routine: set[Mode]) -> None:
     forwards = _Forwards(session, routine)
-    session.replace("torch.nn:Module._call_impl", forwards.before_the_probe)
-    intercept("torch.nn:Module._call_impl", Layer.REPLAY, forwards.behind_the_probe)
+    session.replace("torch.nn:Module._call_impl", forwards.before_the_recorder)
+    intercept("torch.nn:Module._call_impl", Layer.REPLAY, forwards.behind_the_recorder)
     session.replace("torch.nn.parallel.distributed:DistributedDataParallel.forward", _round_the_wrapper)

@@ -12,9 +12,9 @@ from samerun._agent.loop import batches, loaders, models, steps
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.recorder import collectives, ending
 from samerun._agent.recorder.recording import recorder
-from samerun._agent.skim import control_flow, fast_forward, forwards, gradients, updates
+from samerun._agent.skim import control_flow, fast_forward, forwards, updates
+from samerun._agent.skim.fast_forward import Routine
 from samerun._agent.skim.reading import Readings
-from samerun._agent.skim.repeated_updates import Routine
 from samerun._agent.skim.session import Session
 from samerun._agent.skim.wake_up import RealSteps
 from samerun._core.jobs import Skim
@@ -178,5 +178,5 @@ def install(limits: Skim) -> None:
         updates.real_step_returned.connect(watch.step_in_range)
         loaders.pass_begun.connect(watch.real_steps.note_pass)
         batches.trained.connect(watch.real_steps.note_trained)
-        steps.gradients_ready.connect(gradients.note_used)
+        steps.gradients_ready.connect(updates.note_used)
     updates.install()

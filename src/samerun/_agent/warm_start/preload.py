@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from samerun._core.launch.variables import DIFFER_BY_RUN, matters_at_import
+from samerun._core.launch.request import DIFFER_BY_RUN, matters_at_import
 
 # These start threads or claim a device when they are imported, and neither survives a fork.
 _UNFORKABLE = ("deepspeed", "jax", "tensorflow", "torch_xla")

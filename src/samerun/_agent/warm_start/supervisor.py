@@ -1,7 +1,7 @@
 """The small process above each started one, which kills all that is below it once samerun lets go.
 
-samerun lets go by closing the channel, which the kernel also does when samerun is killed. The keeper
-writes lines of "NAME NUMBER" to it: `keeper` and `child` (process ids), `exit`, and at last `cpu`.
+samerun lets go by closing the channel, which the kernel also does when samerun is killed. The supervisor
+writes lines of "NAME NUMBER" to it: `supervisor` and `child` (process ids), `exit`, and at last `cpu`.
 """
 
 import contextlib
@@ -19,13 +19,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def fork_kept(channel: int) -> None:
-    """Become a keeper. Returns only in the process that it keeps."""
+    """Become a supervisor. Returns only in the process that it keeps."""
     # Told before looking: if samerun has let go without seeing this line, nothing starts.
-    _tell(channel, "keeper", os.getpid())
+    _tell(channel, "supervisor", os.getpid())
     if _readable([channel], 0):
         os._exit(0)
     if sys.platform == "linux":
-        # Orphans, such as the workers of a launcher that has died, then become the keeper's children.
+        # Orphans, such as the workers of a launcher that has died, then become the supervisor's children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     child = os.fork()
     if child:

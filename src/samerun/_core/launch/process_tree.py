@@ -1,4 +1,4 @@
-"""Find a process's descendants with the standard library alone, which is all that a keeper has."""
+"""Find a process's descendants with the standard library alone, which is all that a supervisor has."""
 
 import contextlib
 import os

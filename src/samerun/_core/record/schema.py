@@ -1,6 +1,6 @@
 """The events in a record. Digests are CRC-32s, and a `site` is the number of a `Site` event.
 
-Plain dataclasses, because the probe writes them inside the user's job, where only the standard library is sure
+Plain dataclasses, because the recorder writes them inside the user's job, where only the standard library is sure
 to exist. A field with a default may be added within a format version; any other change needs a new one.
 """
 

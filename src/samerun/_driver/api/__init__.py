@@ -1,7 +1,6 @@
 """`check` for Python code, tests and notebooks. `samerun` exports what is public."""
 
-from samerun._driver.api.checker import Checker
-from samerun._driver.api.report import Report
+from samerun._driver.api.checker import Checker, Report
 
 __all__ = ["Checker", "Report", "assert_same", "check"]
 

@@ -1,6 +1,7 @@
-"""From Python arguments to a check."""
+"""From Python arguments to a check, and to a report that shows itself in a terminal or a notebook."""
 
 import dataclasses
+import html
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -8,16 +9,49 @@ from pathlib import Path
 from typing import Any
 
 from samerun._core.errors import SamerunError
+from samerun._core.findings import Result
 from samerun._driver import checking
 from samerun._driver.api.cells import Cells
-from samerun._driver.api.report import Report
 from samerun._driver.api.shipping import function_command
 from samerun._driver.launch import Command, Launcher, parse_command, script_command
+from samerun._driver.report.terminal import to_text
 from samerun._driver.report.wording import conclusion
 from samerun._driver.settings import Settings, load_settings
 
+# Where a viewer strips the handler, the frame keeps a fixed height, and scrolls.
+_FRAME = (
+    '<iframe title="samerun report" sandbox="allow-same-origin" srcdoc="{page}" '
+    'style="width: 100%; height: 36rem; border: 0; resize: vertical" '
+    "onload=\"this.style.height = (this.contentDocument.documentElement.scrollHeight || 576) + 'px'\"></iframe>"
+)
+
 Function = Callable[..., object]
 Target = str | os.PathLike[str] | Function
+
+
+class Report(Result):
+    """What `check` found. `verdict` is "same", "different" or "unproven"; `findings` and `coverage` say why."""
+
+    def __repr__(self) -> str:
+        return to_text(self).rstrip()
+
+    def to_json(self) -> str:
+        """What `--json` writes."""
+        from samerun._driver.report.json import to_json
+
+        return to_json(self)
+
+    def to_html(self) -> str:
+        """What `--html` writes."""
+        from samerun._driver.report.html.result import to_html
+
+        return to_html(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles and the notebook's leave each other alone."""
+        # Such a frame resolves links against the notebook's address.
+        page = self.to_html().replace('href="#finding-', 'href="about:srcdoc#finding-')
+        return _FRAME.format(page=html.escape(page))
 
 
 class Checker:

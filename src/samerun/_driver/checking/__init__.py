@@ -1,4 +1,4 @@
-"""The commands' work: launch, probe, record, rules and replay, in that order."""
+"""The commands' work: launch, record, rules and replay, in that order."""
 
 from samerun._driver.checking.checks import check
 from samerun._driver.checking.records import record, report

@@ -11,11 +11,10 @@ from samerun._core.secrets import Secrets
 from samerun._driver import rules
 from samerun._driver.accepting import apply_accepted
 from samerun._driver.checking import devices
-from samerun._driver.checking.failures import failure
-from samerun._driver.checking.missing_devices import STAND_IN_LIMITS
+from samerun._driver.checking.devices import require_replaceable
+from samerun._driver.checking.failures import STAND_IN_LIMITS, failure
 from samerun._driver.checking.observing import Observed, observe
 from samerun._driver.checking.redaction import errors_without, without_secrets
-from samerun._driver.checking.repro import require_replaceable
 from samerun._driver.checking.restarting import restart
 from samerun._driver.checking.restored_batch import with_the_batch_restored
 from samerun._driver.checking.results import conclude, without_training
@@ -23,7 +22,7 @@ from samerun._driver.evidence import xla_replicas
 from samerun._driver.fix.curing import check_cured
 from samerun._driver.fix.patching import with_patch
 from samerun._driver.launch import Command, Launcher
-from samerun._driver.launch.sampled_ranks import sampled
+from samerun._driver.launch.ranks import sampled
 from samerun._driver.launch.workspace import Progress, Setup, Workspace
 from samerun._driver.records.reader import record_files
 from samerun._driver.records.replayed import Replay

@@ -1,4 +1,4 @@
-"""Runs sides under the probe, and reads their records."""
+"""Runs sides under the recorder, and reads their records."""
 
 import dataclasses
 import json

@@ -25,7 +25,7 @@ def record(command: Command, folder: Path) -> int:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        # A mistyped path is worth stopping for. A full disk is not: the probe says so, and training goes on.
+        # A mistyped path is worth stopping for. A full disk is not: the recorder says so, and training goes on.
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise SamerunError(f"Cannot make the folder {folder}: {error.strerror}.") from error
     before = set(record_files(folder))

@@ -3,7 +3,7 @@
 from samerun._driver.compare import NOT_TO_THE_END, Outcome, counted, either
 from samerun._driver.compare.optimizer import setting_gap, unequal_settings
 from samerun._driver.compare.trial import Fact, Trial
-from samerun._driver.evidence.drift import NO_DRIFT, allowed_drift
+from samerun._driver.evidence.rates import NO_DRIFT, allowed_drift
 from samerun._driver.evidence.schedules import pairs
 from samerun._driver.pairing.paired_steps import have_ended
 from samerun._driver.records.replayed import Gap

@@ -1,20 +1,126 @@
-"""Compares the learning rate of every parameter group, step by step."""
+"""Compares learning rates step by step, allowing for the drift that correct code has, and recognises two horizons."""
 
 import bisect
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from samerun._core.record import schema
-from samerun._driver.evidence.drift import NO_DRIFT, Drift, allowed_drift, ticks_alike
+from samerun._driver.evidence.epochs import training_loaders
 from samerun._driver.evidence.schedules import Course, Pair
+
+# As far as the means of batches that vary in size count as equal.
+_VARYING_BATCHES = 1.25
 
 # A rate may be held in a float32 tensor.
 ROUNDING = 1e-6
 # What a schedule that computes each rate from the last leaves of a zero, as a share of its peak.
 _RESIDUE = 1e-9
 _TELLING_RATES = 3
+
+Points = list[tuple[float, float]]
+
+# Shares of the peak rate.
+_SLACK = 0.01
+_BARELY_FALLEN = 0.1
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A candidate's step matches the reference's at `low` to `high` times its number, give or take `steps`.
+
+    A schedule that is fixed in steps does not stretch at all, and one that is a share of the run stretches with it.
+    """
+
+    low: float = 1.0
+    high: float = 1.0
+    steps: float = 0.0
+    # Where only a finer pace lets it drift: the share of a step that all but one of its ticks make.
+    within_a_step: float | None = None
+
+    def span(self, count: int) -> tuple[int, int]:
+        """The first and the last of the reference's steps that the candidate's step `count` may stand for."""
+        return math.floor((count + 1) * self.low - 1 - self.steps), math.ceil((count + 1) * self.high - 1 + self.steps)
+
+
+NO_DRIFT = Drift()
+
+
+def allowed_drift(pair: Pair) -> Drift:
+    paces = _paces(pair)
+    finer = max(paces) / min(paces) if min(paces) > 0 and not ticks_alike(pair) else 1.0
+    stretches = [1.0, *_pass_stretches(pair, finer > 1)]
+    if pair.finished:
+        stretches.append(pair.reference.count / pair.candidate.count)
+    if any(len(set(course.batches)) > 3 for course in pair.sides) and not _has_equal_batches(pair):
+        stretches += [1 / _VARYING_BATCHES, _VARYING_BATCHES]
+    # A share of another length is rounded to another whole step.
+    steps = float(min(stretches) < max(stretches)) + _skipped_updates(pair)
+    within_a_step = 1 - 1 / finer if finer > 1 and not steps and min(paces) >= 1 else None
+    if finer > 1:
+        # A schedule may count from 0 or from 1, and rounds its lengths. Each is worth all but one of the finer ticks.
+        steps += math.ceil(2 * (1 - 1 / round(finer, 1))) / min(*paces, 1.0)
+    return Drift(min(stretches), max(stretches), steps, within_a_step)
+
+
+def ticks_alike(pair: Pair) -> bool:
+    theirs, own = _paces(pair)
+    return 0.75 * theirs <= own <= 1.33 * theirs
+
+
+def _paces(pair: Pair) -> tuple[float, float]:
+    return pair.reference.ticks_per_step or 0.0, pair.candidate.ticks_per_step or 0.0
+
+
+def _has_equal_batches(pair: Pair) -> bool:
+    return all(one == two for one, two in zip(pair.reference.batches, pair.candidate.batches, strict=False))
+
+
+def _pass_stretches(pair: Pair, paces_differ: bool) -> list[float]:
+    """From a last batch that is padded or dropped, which changes the lengths that a script works out from a pass."""
+    sources = [_first_pass(course) for course in pair.sides]
+    lengths = [
+        source.batches / _accumulation(course)
+        for course, source in zip(pair.sides, sources, strict=True)
+        if source and source.batches
+    ]
+    if not lengths:
+        return []
+    theirs, own = lengths[0], lengths[-1]
+    if 0 < abs(theirs - own) <= 1:
+        return [ratio(theirs) / other(own) for ratio in (_down, math.ceil) for other in (_down, math.ceil)]
+    # A finer schedule is given the number of small batches, while it is stepped as if the last step were full.
+    samples = sources[0].own_length if sources[0] else None
+    if paces_differ and samples and (samples % (pair.reference.global_batch or 1) or theirs % 1):
+        return [math.ceil(theirs) / _down(math.ceil(theirs) - 1), _down(math.ceil(theirs) - 1) / math.ceil(theirs)]
+    return []
+
+
+def _down(steps: float) -> int:
+    return max(math.floor(steps), 1)
+
+
+def _first_pass(course: Course) -> schema.Pass | None:
+    loaders = training_loaders(course.run)
+    return loaders[0][0].first.source if loaders else None
+
+
+def _accumulation(course: Course) -> int:
+    return statistics.median_low([step.micro_batches for step in course.steps if step.micro_batches] or [1])
+
+
+def _skipped_updates(pair: Pair) -> int:
+    """A loss scale skips an update that overflows, while the scheduler goes on. The next one has its batches too."""
+    if all(one.ticks == two.ticks for one, two in pair.common_steps):
+        return 0
+    usual = [_accumulation(course) for course in pair.sides]
+    return max(
+        sum(max(step.micro_batches // size - 1, 0) for step in course.steps)
+        for course, size in zip(pair.sides, usual, strict=True)
+    )
 
 
 class RateGap(NamedTuple):
@@ -139,3 +245,58 @@ class _Curve:
         # A peak may lie between two steps, and a finer schedule starts before the first and ends after the last.
         margin = max(seen) - min(seen) if turns or first < 0 or last > counts[-1] else 0.0
         return min(seen) - margin, max(seen) + margin
+
+
+def only_length_differs(pair: Pair) -> bool:
+    theirs, own = map(_fall, pair.sides)
+    # A decay by a constant factor, in each step or at milestones, is not given a length.
+    if len(theirs) < 3 or _is_geometric(theirs):
+        return False
+    if len(own) == 1:
+        # It never falls. A peak near the end is a warm-up that has grown with the length.
+        return own[0][0] > 0.75 * pair.candidate.count
+    bottom = max(theirs[-1][1], own[-1][1])
+    if 1 - bottom < _BARELY_FALLEN:
+        return True
+    # The times at which both have made a quarter and three quarters of their common fall give the stretch.
+    levels = 1 - (1 - bottom) / 4, 1 - 3 * (1 - bottom) / 4
+    (start, end), (own_start, own_end) = ([_time_at(fall, level) for level in levels] for fall in (theirs, own))
+    slack = _SLACK + max(_bend(theirs), _bend(own)) / 4
+    for time, share in own:
+        matching = start + (time - own_start) * (end - start) / (own_end - own_start)
+        if matching <= theirs[-1][0] and abs(share - _between(theirs, matching)) > slack:
+            return False
+    return True
+
+
+def _fall(course: Course) -> Points:
+    """From the peak until the rate rises again: each step that has a new rate, and that rate's share of the peak."""
+    top = course.shape.index(max(course.shape))
+    points: Points = [(course.steps[top].count, course.shape[top])]
+    for step, share in zip(course.steps[top:], course.shape[top:], strict=True):
+        if share > points[-1][1]:
+            break
+        if share < points[-1][1]:
+            points.append((step.count, share))
+    return points
+
+
+def _is_geometric(fall: Points) -> bool:
+    factors = [1 - two / one for (_, one), (_, two) in itertools.pairwise(fall[:8]) if one]
+    return math.isclose(min(factors), max(factors), rel_tol=1e-7)
+
+
+def _bend(fall: Points) -> float:
+    """The largest change of slope, which says how far a straight line between two points may be off."""
+    drops = [one - two for (_, one), (_, two) in itertools.pairwise(fall[:-1] if len(fall) > 3 else fall)]
+    return max((abs(one - two) for one, two in itertools.pairwise(drops)), default=0.0)
+
+
+def _time_at(fall: Points, share: float) -> float:
+    return _between([(level, time) for time, level in reversed(fall)], share)
+
+
+def _between(points: Points, x: float) -> float:
+    after = min(max(bisect.bisect(points, x, key=lambda point: point[0]), 1), len(points) - 1)
+    (x0, y0), (x1, y1) = points[after - 1], points[after]
+    return y0 + (max(x, x0) - x0) * (y1 - y0) / (x1 - x0)

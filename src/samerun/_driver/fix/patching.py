@@ -1,6 +1,10 @@
 """`check --diff`: try edits on copies of the user's files, and keep those that a check shows to work."""
 
 import dataclasses
+import difflib
+import io
+import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -10,13 +14,14 @@ from samerun._core.findings import Finding, Result
 from samerun._core.jobs import Job
 from samerun._core.launch.python_target import python_target
 from samerun._driver.accepting import apply_accepted
-from samerun._driver.fix.patches.diff import unified
-from samerun._driver.fix.patches.editors import proposals
+from samerun._driver.fix.patches import proposals
 from samerun._driver.fix.patches.source import NoEdit
 from samerun._driver.fix.patches.syntax import Project, Proposal
 from samerun._driver.launch.workspace import Setup, Workspace
 
 Compare = Callable[[Workspace, Setup, Setup], Result]
+
+_NEEDS_QUOTES = re.compile(rb'[\x00-\x1f"\\\x7f]')
 
 
 def with_patch(workspace: Workspace, setups: Sequence[Setup], result: Result, compare: Compare) -> Result:
@@ -142,3 +147,18 @@ def _named(finding: Finding) -> str:
 
 def _noticed(result: Result, notices: Sequence[str]) -> Result:
     return dataclasses.replace(result, notices=(*result.notices, *notices))
+
+
+def unified(name: Path, before: bytes, after: bytes) -> bytes:
+    """It has no `diff --git` line, with which git would skip the file when run from a folder below the top."""
+    # Git ends a line at a line feed alone.
+    old, new = (io.BytesIO(content).readlines() for content in (before, after))
+    lines = difflib.diff_bytes(difflib.unified_diff, old, new, _header("a", name), _header("b", name))
+    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def _header(side: str, name: Path) -> bytes:
+    path = os.fsencode(f"{side}/{name.as_posix()}")
+    if _NEEDS_QUOTES.search(path):
+        return b'"' + _NEEDS_QUOTES.sub(lambda match: b"\\%03o" % match[0][0], path) + b'"'
+    return path + b"\t" * (b" " in path)

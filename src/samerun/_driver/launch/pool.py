@@ -11,8 +11,7 @@ from pathlib import Path
 
 from samerun._core import jobs
 from samerun._core.launch.leading_imports import FRAMEWORKS, library_of
-from samerun._core.launch.request import Request, send
-from samerun._core.launch.variables import matters_at_import
+from samerun._core.launch.request import Request, matters_at_import, send
 
 # An expression, so that it leaves no name in the __main__ that scripts then run in.
 _SERVE = "__import__('samerun._agent.warm_start.parent', fromlist=['main']).main()"

@@ -1,4 +1,4 @@
-"""samerun's side of one started process and its keeper."""
+"""samerun's side of one started process and its supervisor."""
 
 import contextlib
 import dataclasses
@@ -44,14 +44,14 @@ class Process:
 
     def pids(self) -> list[int]:
         self._listen()
-        return [] if self.ended or b"keeper" not in self._told else descendants([int(self._told[b"keeper"])])
+        return [] if self.ended or b"supervisor" not in self._told else descendants([int(self._told[b"supervisor"])])
 
     def cpu_seconds(self) -> float:
         pids = self.pids()
         if self.ended:
             self._tree_cpu = max(self._tree_cpu, self._told.get(b"cpu", 0.0))
-        elif b"keeper" in self._told:
-            self._tree_cpu = max(self._tree_cpu, sum(map(_cpu_seconds, [int(self._told[b"keeper"]), *pids])))
+        elif b"supervisor" in self._told:
+            self._tree_cpu = max(self._tree_cpu, sum(map(_cpu_seconds, [int(self._told[b"supervisor"]), *pids])))
         else:
             # A process whose parent is still importing is not idle.
             spent = _cpu_seconds(self._parent.process.pid, waited_for=False) - self._parent_cpu_before
@@ -59,14 +59,14 @@ class Process:
         return self._waiting_cpu + self._tree_cpu
 
     def let_go(self) -> None:
-        """The keeper then kills everything below it."""
+        """The supervisor then kills everything below it."""
         self._stopping = True
         with contextlib.suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
 
     def wait_until_gone(self) -> None:
         self._listen()
-        if not self.ended and b"keeper" in self._told:
+        if not self.ended and b"supervisor" in self._told:
             self._channel.settimeout(_KILL_SECONDS)
             self._listen()
         self._channel.close()
@@ -89,10 +89,10 @@ class Process:
         self._channel.close()
         self.ended = True
         if b"child" in self._told and b"cpu" not in self._told:
-            # The keeper itself was killed.
+            # The supervisor itself was killed.
             with contextlib.suppress(OSError):
                 os.killpg(int(self._told[b"child"]), signal.SIGKILL)
-        elif b"keeper" not in self._told and not self._stopping:
+        elif b"supervisor" not in self._told and not self._stopping:
             if self._request.preload:
                 # The parent died importing. A cold start either works or shows the user why.
                 self._send(dataclasses.replace(self._request, preload=[]))

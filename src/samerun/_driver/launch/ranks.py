@@ -1,5 +1,6 @@
-"""The variables that make N processes on this machine one group."""
+"""The variables that make N processes on this machine one group, and the few ranks to run of a larger job."""
 
+import dataclasses
 import os
 import socket
 import sys
@@ -7,8 +8,17 @@ import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
+from samerun._driver.launch.command import Command
+
 _LOOPBACK = "127.0.0.1"
 _GPU_DEVICES = ("nvidia[0-9]*", "kfd", "dxg")  # NVIDIA, ROCm, and any GPU under WSL
+
+_ALWAYS_REAL = 16
+_PROCESSES_PER_CORE = 4
+# What torch takes before there is any model.
+_BYTES_PER_PROCESS = 2**29
 
 
 class Port:
@@ -62,3 +72,15 @@ def has_gpu(env: Mapping[str, str] = os.environ) -> bool:
     if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     return any(any(Path("/dev").glob(pattern)) for pattern in _GPU_DEVICES)
+
+
+def capacity() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(_ALWAYS_REAL, min(_PROCESSES_PER_CORE * cores, psutil.virtual_memory().total // _BYTES_PER_PROCESS))
+
+
+def sampled(command: Command, most: int | None = None) -> Command:
+    """Rank 0 often has work of its own, rank 1 is its neighbour, and the last rank gets what is left over."""
+    if command.processes is None or command.processes <= max(most or capacity(), 3):
+        return command
+    return dataclasses.replace(command, ranks=(0, 1, command.processes - 1))

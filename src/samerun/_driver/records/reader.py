@@ -13,17 +13,27 @@ from typing import BinaryIO
 import msgspec
 
 from samerun._core.errors import SamerunError
-from samerun._core.record.layout import LARGEST_FILE, STATUS_WIDTH, SUFFIX, TITLE
+from samerun._core.record.layout import (
+    FRAME,
+    LARGEST_CONTENT,
+    LARGEST_FILE,
+    LONGEST_LINE,
+    MOST_EVENTS,
+    STATUS_WIDTH,
+    SUFFIX,
+    TITLE,
+)
 from samerun._core.record.schema import FORMAT, Event, Note, Status, Step
-from samerun._driver.records.lines import blocks
 from samerun._driver.records.run import Run
 from samerun._driver.records.stream import Stream
 
 MOST_EVENTS_IN_A_RUN = 64_000_000
-# Of one optimizer. The probe writes ever fewer steps, and would need a trillion to come to this many.
+# Of one optimizer. The recorder writes ever fewer steps, and would need a trillion to come to this many.
 _MOST_DENSE_STEPS = 2**15
 _STEPS_FOR_EACH_DOUBLING = 2**10
 _MOST_SHARED_STEPS = 2**17
+
+_PIECE = 2**20
 
 
 class _Glance(msgspec.Struct, gc=False):
@@ -151,3 +161,42 @@ def _events(text: Iterable[bytes], shared: dict[bytes, Step]) -> Iterator[Event]
     yield from map(_DECODERS["Step"].decode, passed_over.values())
     if max(seen.values(), default=0) > _MOST_DENSE_STEPS:
         yield Note("steps", f"Past {_MOST_DENSE_STEPS:,} steps, the learning rates of ever fewer steps were compared.")
+
+
+def blocks(path: Path, file: BinaryIO) -> Iterator[bytes]:
+    """Each is some whole lines. A last frame or line that was cut off is left out."""
+    unfinished: list[bytes] = []
+    content = events = 0
+    for piece in _pieces(file):
+        content, events = content + len(piece), events + piece.count(b"\n")
+        if content > LARGEST_CONTENT:
+            raise SamerunError(f"{path} unpacks to over {LARGEST_CONTENT >> 20} MB, more than a record can hold.")
+        if events > MOST_EVENTS:
+            raise SamerunError(f"{path} has over {MOST_EVENTS:,} events, more than a record can hold.")
+        whole, end, rest = piece.rpartition(b"\n")
+        if end:
+            yield b"".join([*unfinished, whole])
+            unfinished = []
+        unfinished.append(rest)
+        if sum(map(len, unfinished)) > LONGEST_LINE:
+            raise SamerunError(f"{path} has an event of over {LONGEST_LINE >> 20} MB, more than a record can hold.")
+
+
+def _pieces(file: BinaryIO) -> Iterator[bytes]:
+    inflate = zlib.decompressobj()
+    while len(head := file.read(FRAME.size)) == FRAME.size:
+        length, checksum = FRAME.unpack(head)
+        payload = file.read(min(length, LARGEST_FILE))
+        if len(payload) < length:
+            return
+        if not payload or zlib.crc32(payload) != checksum:
+            # A node that loses power leaves a file at its full length, with zeros where the last writes should be.
+            if not payload[-1:].strip(b"\0") and not file.read().strip(b"\0"):
+                return
+            raise ValueError(f"the frame that ends at byte {file.tell()} fails its checksum")
+        # In slices, since zlib copies whatever input is left over after each piece.
+        for start in range(0, length, _PIECE):
+            rest = payload[start : start + _PIECE]
+            while piece := inflate.decompress(rest, _PIECE):
+                yield piece
+                rest = inflate.unconsumed_tail

@@ -17,8 +17,7 @@ from samerun._driver.records.replayed import Gap, Parting, Replay, ReplayedStep,
 from samerun._driver.replay import constants
 from samerun._driver.replay.alignment import Alignment, verify
 from samerun._driver.replay.constants import Constant
-from samerun._driver.replay.draw_pairing import couples_samples
-from samerun._driver.replay.experiment import Experiment
+from samerun._driver.replay.experiment import Experiment, couples_samples
 
 _MOST_AMENDED = 16
 _TOPICS: dict[str, Topic] = {"inputs": "input", "model": "model", "loss": "loss", "gradients": "optimizer"}

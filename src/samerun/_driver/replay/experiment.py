@@ -1,21 +1,29 @@
-"""Runs trials: the reference leads, a nudged rerun measures rounding, and the candidate is compared with the lead."""
+"""Runs the replay's passes: the reference leads, a nudged rerun measures rounding, and the candidate is compared.
+
+Both sides' draws show how each must be keyed, where one side alone could only guess from a shape.
+"""
 
 import dataclasses
+import json
+import pickle
 import shutil
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
-from samerun._core.jobs import Job
-from samerun._core.replay import Instructions, Report
+import msgspec
+
+from samerun._core.jobs import Job, Recording, Skim
+from samerun._core.replay import DrawSite, Instructions, Pairing, Report
 from samerun._driver.compare import evaluation, state
 from samerun._driver.compare.tolerance import LARGEST_FLIP, compare, stays_off
 from samerun._driver.compare.trial import Trial
+from samerun._driver.launch.waiting import Watch, wait_for
 from samerun._driver.launch.workspace import Setup, Workspace
+from samerun._driver.pairing.paired_steps import step_of
 from samerun._driver.pairing.plan import Plan, Unproven
 from samerun._driver.records.replayed import ReplayedStep, relative
-from samerun._driver.replay.draw_pairing import pairings
-from samerun._driver.replay.passes import Order, run_passes
 
 # One unit in the last place of a float32.
 _NUDGE = 2.0**-23
@@ -27,6 +35,68 @@ _MOST_RETRIES = 5
 # How unlikely it must be that rounding alone has thrown one step off every time.
 _CHANCE = 2e-3
 _DOES_NOT_REPEAT = "steps differed, and agreed when they were run again, so one side does not repeat itself"
+
+# A draw without gradients in fewer of the turns than this belongs to an evaluation.
+_ROUTINE_SHARE = 0.3
+
+
+@dataclasses.dataclass
+class Order:
+    setup: Setup
+    instructions: Instructions
+    job: Job = dataclasses.field(default_factory=Job)
+    # The steps between the ranges are skimmed, and not trained with the weights standing still.
+    skims: bool = False
+    # It may end or fail wherever it likes.
+    is_optional: bool = False
+
+
+def run_passes(workspace: Workspace, orders: Sequence[Order], doing: str) -> list[list[Report]]:
+    """For each order, the reports of its ranks."""
+    watches = []
+    for order in orders:
+        folder = workspace.new_folder(f"replay-{order.setup.name}")
+        file = folder / "instructions.pickle"
+        file.write_bytes(pickle.dumps(dataclasses.replace(order.instructions, output=str(folder)), protocol=5))
+        job = order.job | _skimming(workspace, order, folder) | Job(replay=str(file))
+        # Under skimming, each rank has the recorder's status beside the replay's.
+        ranks = len(order.instructions.deals) * (1 + (job.skim is not None))
+        running = workspace.start(order.setup, job, folder)
+        watches.append(Watch(running, folder, folder, workspace.settings.timeout, ranks))
+        if not workspace.side_by_side or order is orders[-1]:
+            wait_for(watches, lambda: workspace.progress(f"replaying: {doing}", None))
+    return [_reports(order, watch) for order, watch in zip(orders, watches, strict=True)]
+
+
+def _skimming(workspace: Workspace, order: Order, folder: Path) -> Job:
+    told, settings = order.instructions, workspace.settings
+    if not order.skims or len(told.ranges) < 2:
+        return Job()
+    # A step that only this side has may come just before a range, or within one.
+    real = [
+        [step_of(start - 1, told.unpaired) + 1 if start else 0, step_of(stop, told.unpaired)]
+        for start, stop in told.ranges
+    ]
+    skim = Skim(str(folder), 2 * settings.skim_seconds, real_steps=real)
+    return Job(recording=Recording(str(folder), checking=True), skim=skim)
+
+
+def _reports(order: Order, watch: Watch) -> list[Report]:
+    reports = sorted(map(_read, watch.record.glob("report-*.json")), key=lambda report: report.rank)
+    if obstacles := [obstacle for report in reports for obstacle in report.obstacles]:
+        raise Unproven(obstacles[0])
+    whole = [report for report in reports if report.ending != "crashed" or order.is_optional]
+    if len({report.rank for report in whole}) < len(order.instructions.deals) and not order.is_optional:
+        failed = next((index for index, code in enumerate(watch.exit_codes) if code), 0)
+        lines = [line for line in watch.running.output(failed, 60).splitlines() if "Error" in line]
+        how = "hung" if watch.hung else f"failed ({lines[-1].strip()[:200]})" if lines else "ended early"
+        raise Unproven(f"the {order.setup.name} {how} when it was run again on the reference's weights and samples")
+    return whole
+
+
+def _read(file: Path) -> Report:
+    # The standard library's reader, which accepts the NaN of a step that overflowed.
+    return msgspec.convert(json.loads(file.read_text()), Report, str_keys=True)
 
 
 class Experiment:
@@ -197,3 +267,60 @@ def _is_large(step: ReplayedStep) -> bool:
 
 def _cut(ranges: list[tuple[int, int]], last: int) -> list[tuple[int, int]]:
     return [(start, min(stop, last + 1)) for start, stop in ranges if start <= last]
+
+
+def pairings(lead: list[Report], candidate: list[Report], has_loader: bool) -> dict[str, Pairing]:
+    """Only for the draws where the guess may have been wrong."""
+    found = {}
+    for site, theirs in lead[0].draws.items():
+        own = [report.draws[site] for report in candidate if site in report.draws]
+        is_rare = theirs.turns < _ROUTINE_SHARE * len(lead[0].steps)
+        if own and theirs.kind != "permutation" and (pairing := _pairing(theirs, own, is_rare, has_loader)) is not None:
+            found[site] = pairing
+    return found
+
+
+def couples_samples(lead: list[Report], candidate: list[Report]) -> str | None:
+    """A permutation of a batch's own samples, as mixup draws, cannot be the same one for batches of other sizes."""
+    for site, theirs in lead[0].draws.items():
+        own = candidate[0].draws.get(site)
+        lengths = [{shape[0] for shape in side.shapes if shape[2:] == shape[:1]} for side in (theirs, own) if side]
+        if theirs.kind == "permutation" and len(lengths) == 2 and all(lengths) and lengths[0] != lengths[1]:
+            return site
+    return None
+
+
+def _pairing(theirs: DrawSite, own: list[DrawSite], is_rare: bool, has_loader: bool) -> Pairing | None:
+    shapes = [theirs.shapes, [shape for site in own for shape in site.shapes]]
+    every = shapes[0] + shapes[1]
+    if not all(shapes):
+        return None
+    is_dropout = theirs.kind == "dropout"
+    if is_rare and not theirs.with_gradients and not (has_loader and all(_is_exact(shape) for shape in every)):
+        return "flat"
+    if not is_dropout and _loops_over_rows([theirs, *own]):
+        return "rows"
+    forms = [{tuple(shape[2:]) for shape in side} for side in shapes]
+    if len({shape[0] for shape in every}) > 1 and len(forms[0] | forms[1]) == 1:
+        return "shared" if any(shape[1] >= 0 for shape in every) else None
+    if all(shape[1] < 0 for shape in every) and forms[0] == forms[1]:
+        return None
+    for axis in range(min(len(shape) for shape in every) - 2):
+        if all(shape[2 + axis] == shape[0] for shape in every):
+            rest = [{(*shape[2 : 2 + axis], *shape[3 + axis :]) for shape in side} for side in shapes]
+            if any(shape[1] != axis for shape in every):
+                return axis
+            # Rows that are padded to other lengths only pair up if the padding is at their ends.
+            return "flat" if is_dropout and len(rest[0] | rest[1]) > 1 else None
+    chooses_rows = theirs.kind == "choice" and not (has_loader or theirs.in_module) and theirs.with_gradients
+    return "own" if chooses_rows else "flat"
+
+
+def _is_exact(shape: list[int]) -> bool:
+    return shape[1] >= 0 and shape[2 + shape[1]] == shape[0]
+
+
+def _loops_over_rows(sites: list[DrawSite]) -> bool:
+    counts = [(samples, calls) for site in sites for samples, calls in site.calls if samples]
+    each = [calls / samples for samples, calls in counts]
+    return len({samples for samples, _ in counts}) > 1 and len(set(each)) == 1 and statistics.mode(each).is_integer()

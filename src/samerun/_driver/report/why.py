@@ -14,8 +14,7 @@ from samerun._driver.report.terminal import labelled
 from samerun._driver.trials.curves import Curves
 from samerun._driver.trials.judge import SIDES
 from samerun._driver.why.causes import Cause
-from samerun._driver.why.explaining import Explanation
-from samerun._driver.why.shares import Part
+from samerun._driver.why.explaining import Explanation, Part
 
 
 def to_terminal(explanation: Explanation, stream: TextIO) -> str:

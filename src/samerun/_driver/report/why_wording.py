@@ -8,8 +8,7 @@ from samerun._driver.report.source import places
 from samerun._driver.report.text import count
 from samerun._driver.trials.outcome import Outcome
 from samerun._driver.why.causes import Cause
-from samerun._driver.why.explaining import ENOUGH_PRECISION, Explanation, Plan, Split
-from samerun._driver.why.shares import Part
+from samerun._driver.why.explaining import ENOUGH_PRECISION, Explanation, Part, Plan, Split
 
 
 def cost(plan: Plan, max_runs: int) -> str:

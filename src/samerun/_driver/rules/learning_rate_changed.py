@@ -13,9 +13,17 @@ import dataclasses
 import math
 
 from samerun._core.findings import Finding
-from samerun._driver.evidence.drift import NO_DRIFT, allowed_drift
 from samerun._driver.evidence.gradients import is_compensated
-from samerun._driver.evidence.rates import ROUNDING, RateGap, Series, first_rate_gap, may_follow_a_metric, series
+from samerun._driver.evidence.rates import (
+    NO_DRIFT,
+    ROUNDING,
+    RateGap,
+    Series,
+    allowed_drift,
+    first_rate_gap,
+    may_follow_a_metric,
+    series,
+)
 from samerun._driver.evidence.schedules import Pair, pairs
 from samerun._driver.records.replayed import Gap
 from samerun._driver.records.run import Runs

@@ -17,8 +17,15 @@ from collections.abc import Iterator
 from samerun._core.findings import Finding, Location, Severity
 from samerun._core.record import schema
 from samerun._driver.evidence.endings import first_failure, whereabouts
-from samerun._driver.evidence.lost_state import Lost, lost_state
-from samerun._driver.evidence.restarts import Continuation, checkpoints, continuations, new_loads, restored_step
+from samerun._driver.evidence.restarts import (
+    Continuation,
+    Lost,
+    checkpoints,
+    continuations,
+    lost_state,
+    new_loads,
+    restored_step,
+)
 from samerun._driver.records.run import Restart, Run, Runs
 from samerun._driver.records.stream import Stream
 from samerun._driver.rules._kit import Outcomes, Unchecked, related

@@ -11,7 +11,7 @@ import dataclasses
 import statistics
 
 from samerun._core.findings import Finding
-from samerun._driver.evidence.horizons import only_length_differs
+from samerun._driver.evidence.rates import only_length_differs
 from samerun._driver.evidence.schedules import Course, Pair, pairs
 from samerun._driver.records.run import Runs
 from samerun._driver.rules._kit import NEEDS_REFERENCE, NEEDS_WHOLE_RUN, Outcomes, advice, side

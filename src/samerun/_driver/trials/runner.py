@@ -14,6 +14,7 @@ from pathlib import Path
 from samerun._core.errors import SamerunError
 from samerun._core.jobs import Job
 from samerun._driver.launch import expand
+from samerun._driver.trials.dependencies import Surroundings, was_cut_short
 from samerun._driver.trials.executors import Executor
 from samerun._driver.trials.fingerprints import inherited
 from samerun._driver.trials.folders import Record, RunFolder
@@ -22,7 +23,6 @@ from samerun._driver.trials.names import words
 from samerun._driver.trials.outcome import Outcome
 from samerun._driver.trials.privacy import Hider, seal
 from samerun._driver.trials.reading import ends_in_nan, read_outcome
-from samerun._driver.trials.reuse import Surroundings, was_cut_short
 from samerun._driver.trials.setups import Setup
 from samerun._driver.trials.store import DEFAULT_FOLDER, Store
 from samerun._driver.trials.task import Task

@@ -16,8 +16,7 @@ from samerun._driver.checking.redaction import errors_without, without_secrets
 from samerun._driver.fix.curing import cured
 from samerun._driver.launch import Launcher
 from samerun._driver.launch import workspace as checked
-from samerun._driver.launch.ranks import Port
-from samerun._driver.launch.sampled_ranks import sampled
+from samerun._driver.launch.ranks import Port, sampled
 from samerun._driver.records.run import Runs
 from samerun._driver.settings import Settings
 from samerun._driver.text import decode

@@ -1,16 +1,85 @@
-"""`torch.cuda` and `torch.accelerator`, on a machine with no GPU."""
+"""`torch.cuda` and `torch.accelerator`, on a machine with no GPU. Work is done as it is issued, so nothing waits."""
 
 import collections
+import dataclasses
 import functools
+import time
 from typing import Any
 
 import torch
 
-from samerun._agent.emulation.gpu import devices, generators, hardware, switch
+from samerun._agent.emulation.gpu import devices, generators, switch
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._core.errors import SamerunError
 
-_PROPERTIES = hardware.Properties()
+
+@dataclasses.dataclass(frozen=True)
+class Properties:
+    """An Ampere card: the first kind that passes a script's checks for bfloat16 and TF32."""
+
+    name: str = "samerun stand-in GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = 80 * 2**30
+    multi_processor_count: int = 108
+    max_threads_per_multi_processor: int = 2048
+    warp_size: int = 32
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+
+
+class Event:
+    def __init__(self) -> None:
+        self._recorded = time.perf_counter()
+
+    def record(self, stream: Any = None) -> None:
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        return (end_event._recorded - self._recorded) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Stream:
+    cuda_stream = stream_id = priority = 0
+
+    def __init__(self) -> None:
+        self.device_index = devices.current()
+        self.device = torch.device("cuda", self.device_index)
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        pass
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def wait_stream(self, stream: Any) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+_PROPERTIES = Properties()
 _THROUGH = ("torch.cuda", "torch.accelerator", "contextlib")
 # What a launcher or a model loader calls for the user. A library's other calls may be feelers, which should fail.
 _ON_BEHALF = ("torch.accelerator:set_device_index", "torch.cuda:mem_get_info", "torch.cuda:set_device")
@@ -70,15 +139,15 @@ _SERVICES: dict[str, Call] = {
     **dict.fromkeys(_NOTHING_TO_DO, _always(None)),
     **dict.fromkeys(_ZERO, _always(0)),
     "torch.accelerator:current_device_index": devices.current,
-    "torch.accelerator:current_stream": lambda *args: hardware.Stream(),
+    "torch.accelerator:current_stream": lambda *args: Stream(),
     "torch.accelerator:set_device_index": _select,
     "torch.cuda.graphs:CUDAGraph.__new__": _refuse_graph,
-    "torch.cuda.streams:Event.__new__": lambda *args, **kwargs: hardware.Event(),
-    "torch.cuda.streams:Stream.__new__": lambda *args, **kwargs: hardware.Stream(),
+    "torch.cuda.streams:Event.__new__": lambda *args, **kwargs: Event(),
+    "torch.cuda.streams:Stream.__new__": lambda *args, **kwargs: Stream(),
     "torch.cuda:can_device_access_peer": _always(True),
     "torch.cuda:current_device": devices.current,
-    "torch.cuda:current_stream": lambda device=None: hardware.Stream(),
-    "torch.cuda:default_stream": lambda device=None: hardware.Stream(),
+    "torch.cuda:current_stream": lambda device=None: Stream(),
+    "torch.cuda:default_stream": lambda device=None: Stream(),
     "torch.cuda:get_device_properties": _always(_PROPERTIES),
     "torch.cuda:get_rng_state": lambda device=None: generators.named(device).get_state(),
     "torch.cuda:get_rng_state_all": lambda: [generators.of(gpu).get_state() for gpu in range(switch.count())],

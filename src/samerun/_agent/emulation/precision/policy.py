@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samerun._agent.emulation.precision import kernels, products
+from samerun._agent.emulation.precision import products
 
 _LOWERED = """
     addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
@@ -38,9 +38,9 @@ def install() -> None:
     products.install()
     for names, kernel in ((_LOWERED, _lower), (_RAISED, _raise), (_WIDEST, _widen)):
         for name in names:
-            for operator in kernels.overloads(name):
+            for operator in products.overloads(name):
                 if not operator._schema.is_mutable:
-                    kernels.register(operator, "AutocastCPU", kernel)
+                    products.register(operator, "AutocastCPU", kernel)
 
 
 def _lower(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,4 +58,4 @@ def _widen(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _run_as(dtype: torch.dtype, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-        return operator(*kernels.cast(args, _ELIGIBLE, dtype), **kwargs)
+        return operator(*products.cast(args, _ELIGIBLE, dtype), **kwargs)

@@ -1,15 +1,19 @@
 """Matrix products and convolutions as matrix hardware does them: short operands, float32 sums.
 
-Linear layers, attention, recurrent layers and their gradients all come down to these operators.
+Linear layers, attention, recurrent layers and their gradients all come down to these operators. They get Python
+kernels in the dispatcher: unlike a mode, a kernel serves every thread, the backward pass and TorchScript.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from samerun._agent.emulation.precision import kernels
+# Its kernels last as long as it does.
+_library = torch.library.Library("aten", "IMPL")
+
 
 # Given a product's float32 operands, the rounding to apply to them, if any.
 Chooser = Callable[[Sequence[torch.Tensor]], Callable[[torch.Tensor], torch.Tensor] | None]
@@ -29,6 +33,37 @@ emulated = 0
 _choose: Chooser | None = None
 
 
+def overloads(name: str) -> Iterator[Any]:
+    """The dispatcher's forms of `aten::name`; none where this version of PyTorch lacks it."""
+    packet = getattr(torch.ops.aten, name, None)
+    for form in packet.overloads() if packet is not None else ():
+        operator = getattr(packet, form)
+        if torch._C._dispatch_has_kernel(operator.name()):
+            yield operator
+
+
+def register(operator: Any, key: str, kernel: Callable[..., Any]) -> None:
+    """Run `kernel(operator, keys, *args, **kwargs)` when the dispatcher reaches `key`."""
+
+    def unobserved(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return kernel(operator, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Replacing a built-in kernel is the purpose.
+        _library.impl(operator, unobserved, key, with_keyset=True)
+
+
+def cast(value: Any, source: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
+    """`value`, or each item of a list, as `target` if it is a CPU tensor of a `source` type."""
+    if isinstance(value, torch.Tensor):
+        # Not through `to`, where the replay widens every cast to 16 bits.
+        return value.type(target) if value.dtype in source and value.is_cpu else value
+    if isinstance(value, list | tuple):
+        return type(value)(map(functools.partial(cast, source=source, target=target), value))
+    return value
+
+
 def round_float32(choose: Chooser) -> None:
     global _choose
     _choose = choose
@@ -39,8 +74,8 @@ def round_float32(choose: Chooser) -> None:
 def install() -> None:
     """Multiply 16-bit tensors through float32, which most CPUs also do many times faster."""
     for name, positions in _OPERANDS.items():
-        for operator in kernels.overloads(name):
-            kernels.register(operator, _KEY.name, functools.partial(_multiply, positions))
+        for operator in overloads(name):
+            register(operator, _KEY.name, functools.partial(_multiply, positions))
 
 
 def _multiply(positions: tuple[int, ...], operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +87,7 @@ def _multiply(positions: tuple[int, ...], operator: Any, keys: Any, *args: Any, 
         return run(*args, **kwargs)
     if dtype in HALVES and operator._overloadname == "default" and not operator._schema.is_mutable:
         emulated += 1
-        return kernels.cast(run(*kernels.cast(args, (dtype,), torch.float32), **kwargs), (torch.float32,), dtype)
+        return cast(run(*cast(args, (dtype,), torch.float32), **kwargs), (torch.float32,), dtype)
     rounding = _choose(operands) if _choose and dtype == torch.float32 else None
     if rounding is None:
         return run(*args, **kwargs)

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samerun._agent.emulation.precision import products, rounding, scope
+from samerun._agent.emulation.precision import products, scope
 from samerun._agent.hooks.intercept import Call, Layer, intercept
+
+_DROPPED_BITS = 23 - 10
 
 
 def install(arithmetic: str) -> None:
-    shorten = {"tf32": rounding.to_tf32, "tpu": rounding.to_bfloat16}[arithmetic]
+    shorten = {"tf32": to_tf32, "tpu": to_bfloat16}[arithmetic]
     scope.install()
     products.round_float32(lambda operands: shorten if _belongs_to_model(operands) else None)
     intercept("torch.nn.modules.module:Module._call_impl", Layer.PRECISION, _call_module)
@@ -46,3 +48,16 @@ def _unfused_lstm(call: Call, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
     finally:
         torch._C._set_mkldnn_enabled(enabled)
+
+
+def to_tf32(values: torch.Tensor) -> torch.Tensor:
+    bits = values.view(torch.int32)
+    odd = (bits >> _DROPPED_BITS) & 1
+    rounded = (bits + odd + ((1 << _DROPPED_BITS - 1) - 1)) & -(1 << _DROPPED_BITS)
+    # The carry could turn a NaN into an infinity or a zero.
+    return torch.where(values.isnan(), values, rounded.view(torch.float32))
+
+
+def to_bfloat16(values: torch.Tensor) -> torch.Tensor:
+    # Not through `bfloat16`, which the replay widens.
+    return values.type(torch.bfloat16).float()

@@ -1,16 +1,26 @@
-"""Arrange the mounts of a new namespace: overlays where they can go, and all the rest read-only."""
+"""Reads the machine's mounts, and arranges a new namespace's: overlays where they can go, and the rest read-only."""
 
 import contextlib
 import errno
 import os
+import re
 import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from samerun._agent.sandbox.kernel import libc, table
+from samerun._agent.sandbox.kernel import libc
 from samerun._core.overlay import Layout
+
+_LOCAL = ("bcachefs", "btrfs", "ecryptfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
+# Lustre, GPFS and most FUSE file systems are not known to work below an overlay.
+_REMOTE = ("nfs", "nfs4")
+# Nobody's results are here, unless a wanted folder says otherwise.
+_SYSTEM = ("/boot", "/dev", "/etc", "/nix", "/proc", "/run", "/snap", "/sys", "/usr", "/var")
+# A machine with hundreds of mounts must not pay for each in every run.
+_MOST_OVERLAYS = 48
 
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE, _SLAVE = 1, 32, 4096, 16384, 1 << 18, 1 << 19
 # A user namespace may not drop these from a mount.
@@ -18,22 +28,77 @@ _KEPT_FLAGS = {"nosuid": 2, "nodev": 4, "noexec": 8, "nosymfollow": 256}
 _UNREACHABLE = (errno.EACCES, errno.ENOENT, errno.ENOTCONN, errno.ENOTDIR, errno.ESTALE)
 
 
+class Mount(NamedTuple):
+    point: Path
+    options: frozenset[str]
+    kind: str
+
+
+def mounts() -> dict[Path, Mount]:
+    """The topmost at each point."""
+    found = {}
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        own, _, shared = line.partition(b" - ")
+        point, options = own.split(b" ")[4:6]
+        path = Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda digits: bytes([int(digits[1], 8)]), point)))
+        found[path] = Mount(path, frozenset(options.decode().split(",")), shared.split()[0].decode())
+    return found
+
+
+def has_automounts(table: dict[Path, Mount]) -> bool:
+    """Whether folders with people's files are mounted only when they are first used."""
+    return any(
+        mount.kind == "autofs" and not is_within(point, ("/boot", "/efi", "/proc")) for point, mount in table.items()
+    )
+
+
+def sockets() -> set[Path]:
+    """Those that something listens on."""
+    rows = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_bytes().splitlines())
+    return {Path(os.fsdecode(row[7])) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
+
+
+def is_within(path: Path, folders: Iterable[str | Path]) -> bool:
+    return any(f"{path}/".startswith(f"{str(folder).rstrip('/')}/") for folder in folders)
+
+
+def overlay_roots(table: dict[Path, Mount], wanted: Sequence[Path], direct: Sequence[Path]) -> list[Path]:
+    """The largest folders with no mount below them, which an overlay would hide. First those around `wanted`."""
+    above_mounts = {Path("/"), *(parent for point in table for parent in point.parents)}
+    local = [point for point, mount in table.items() if mount.kind in _LOCAL]
+    others = [path for path in (*sorted(Path("/").iterdir()), *local) if not is_within(path, _SYSTEM)]
+    roots: list[Path] = []
+    for path in (*wanted, *others):
+        mount = next(table[folder] for folder in (path, *path.parents) if folder in table)
+        if path in above_mounts or "ro" in mount.options or is_within(path, roots):
+            continue
+        if mount.kind in _LOCAL:
+            # Inside a folder that is written directly, only the wanted one is covered.
+            around = [folder for folder in path.parents if folder not in above_mounts and not is_within(folder, direct)]
+            root = around[-1] if around else path
+        elif mount.kind in _REMOTE and path in wanted:
+            root = path
+        else:
+            continue
+        if os.access(root, os.R_OK | os.X_OK) and root.is_dir() and not root.is_symlink() and root not in direct:
+            roots = [*(other for other in roots if not other.is_relative_to(root)), root]
+    return roots[:_MOST_OVERLAYS]
+
+
 def arrange(
     layout: Layout, wanted: Sequence[Path], direct: Sequence[Path], templates: Mapping[Path, Path]
 ) -> list[Path]:
     """Returns the folders that got an overlay. `wanted` are those that the script most likely writes in."""
-    before = table.mounts()
+    before = mounts()
     # First, so that no mount reaches the machine. Automounted folders need the machine's to come in.
-    _mount(None, "/", None, _RECURSIVE | (_SLAVE if table.has_automounts(before) else _PRIVATE))
-    roots = table.overlay_roots(before, wanted, direct) if _can_hold_overlays(layout) else []
+    _mount(None, "/", None, _RECURSIVE | (_SLAVE if has_automounts(before) else _PRIVATE))
+    roots = overlay_roots(before, wanted, direct) if _can_hold_overlays(layout) else []
     # A socket cannot be reached through an overlay.
-    sockets = _opened(
-        path for path in table.sockets() if table.is_within(path, roots) and not table.is_within(path, direct)
-    )
+    kept_sockets = _opened(path for path in sockets() if is_within(path, roots) and not is_within(path, direct))
     own = _opened(direct)
     layers = {root: _prepared(layout, root, wanted, templates) for root in roots}
     mounted = [root for root in roots if _lay_over(root, *layers[root])]
-    for path, descriptor in sockets.items():
+    for path, descriptor in kept_sockets.items():
         # Its server, or an earlier process of the run, may have removed it.
         with contextlib.suppress(OSError):
             _mount(f"/proc/self/fd/{descriptor}", path, None, _BIND)
@@ -45,7 +110,7 @@ def arrange(
             _mount(f"/proc/self/fd/{descriptor}", path, None, _BIND | _RECURSIVE)
         writable.append(path)
     for mount in before.values():
-        if mount.kind != "autofs" and "ro" not in mount.options and not table.is_within(mount.point, [*mounted, *own]):
+        if mount.kind != "autofs" and "ro" not in mount.options and not is_within(mount.point, [*mounted, *own]):
             _make_read_only(mount)
     layout.inside.parent.mkdir(exist_ok=True)
     _mount("samerun", layout.inside.parent, "tmpfs", 0, "size=4k")
@@ -114,7 +179,7 @@ def _lay_over(root: Path, lower: int, upper: int, work: int) -> bool:
     return True
 
 
-def _make_read_only(mount: table.Mount) -> None:
+def _make_read_only(mount: Mount) -> None:
     kept = sum(flag for name, flag in _KEPT_FLAGS.items() if name in mount.options)
     try:
         _mount(None, mount.point, None, _REMOUNT | _BIND | _READ_ONLY | kept)

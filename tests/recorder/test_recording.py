@@ -89,7 +89,7 @@ def test_a_record_that_was_cut_off_opens_and_says_so(run_script, script, tmp_pat
     assert "cut off" in result.checks[-1].reason
 
 
-def test_a_full_disk_turns_the_probe_off_and_training_goes_on(run_script, script, tmp_path):
+def test_a_full_disk_turns_the_recorder_off_and_training_goes_on(run_script, script, tmp_path):
     limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))"
     output = run_script(
         script(seed=limit, end="import time; time.sleep(0.6); print('epoch', epoch)"), record=tmp_path / "r"
