@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 from samerun._agent import frameworks
 from samerun._agent.hooks import intercept
 from samerun._agent.hooks.intercept import Layer
-from samerun._agent.user_code import is_installed
+from samerun._agent.user_code import is_installed, is_users_file
 from samerun._core.findings import Part
 from samerun._tensors import random_operators
 
@@ -121,8 +121,17 @@ _BY_LAYER = {
     Layer.SANDBOX: "sandbox",
 }
 
-# Patterns of targets that a package need not have: before this version, and from this version on.
+# Patterns of targets that a package need not have: before the first version that they were seen in, and from the
+# version on that dropped them.
 _ARRIVALS: Mapping[str, tuple[int, ...]] = {
+    "torch.distributed.tensor._api:*": (2, 9),
+    "torch.distributed.fsdp._fully_shard.*": (2, 9),
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_": (2, 9),
+    "torch.accelerator:*": (2, 9),
+    "torch.cuda:device_memory_used": (2, 9),
+    "torch.cuda:is_tf32_supported": (2, 9),
+    f"{_C10D}:all_gather_single": (2, 13),
+    f"{_C10D}:reduce_scatter_single": (2, 13),
     **{pattern: version for framework in frameworks.ALL for pattern, version in framework.arrivals.items()},
 }
 _DEPARTURES: Mapping[str, tuple[int, ...]] = {"torch.distributed._tensor.api:*": (2, 5)}
@@ -143,7 +152,8 @@ def _is_lacking(target: str) -> bool:
     if target in intercept.requests and intercept.requests[target].is_attached:
         return False
     if (module := sys.modules.get(name)) is not None:
-        return intercept.resolve(module, path) is None
+        is_owed = not is_users_file(getattr(module, "__file__", None) or "<built-in>", name)
+        return is_owed and (target in intercept.requests or intercept.resolve(module, path) is None)
     package = sys.modules.get(name.partition(".")[0])
     # The script's own `datasets` folder owes samerun nothing.
     return package is not None and is_installed(getattr(package, "__file__", None) or "") and not _exists(name)

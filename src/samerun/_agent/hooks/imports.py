@@ -8,16 +8,39 @@ from types import ModuleType
 from typing import Any
 
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
+# Python still counts these as being imported while their callbacks run.
+_executed: set[str] = set()
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
     """Call `callback(module)` once `name` has been executed: now, if it already has been."""
     if name in sys.modules and name not in _waiting:
-        callback(sys.modules[name])
-        return
+        spec = getattr(sys.modules[name], "__spec__", None)
+        if name in _executed or type(spec) is not ModuleSpec or not getattr(spec, "_initializing", False):
+            callback(sys.modules[name])
+            return
+        spec.__class__ = _HalfImported
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     _waiting.setdefault(name, []).append(callback)
+
+
+def _notify(name: str, module: ModuleType) -> None:
+    _executed.add(name)
+    for callback in _waiting.pop(name, []):
+        callback(sys.modules.get(name, module))
+
+
+class _HalfImported(ModuleSpec):
+    """Of a module whose own `import torch` has set samerun off, and which has yet to define its functions."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # The import system's last act, whether or not the import succeeded.
+        if name == "_initializing" and not value:
+            super().__setattr__("__class__", ModuleSpec)
+            if self.name in sys.modules:
+                _notify(self.name, sys.modules[self.name])
 
 
 class _NotifyingLoader:
@@ -31,8 +54,7 @@ class _NotifyingLoader:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for callback in _waiting.pop(name, []):
-            callback(sys.modules.get(name, module))
+        _notify(name, module)
 
 
 class _Finder:
