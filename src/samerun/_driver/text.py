@@ -1,4 +1,4 @@
-"""Text from files that people saved with any editor."""
+"""Text: from files that people saved with any editor, and for people to read."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -24,3 +24,7 @@ def _read(content: bytes) -> "UnicodeDammit":
 
     # A fixed order, because statistical detectors misread short files. Latin-1 fits any bytes.
     return UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"])
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + ('es' if noun.endswith('s') else 's')}"

@@ -5,7 +5,7 @@ import functools
 import numbers
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -218,12 +218,11 @@ def samplers_of(loader: Any) -> Iterator[Any]:
             pending.extend(found for found in inner if found is not None)
 
 
-def behind_subsets(dataset: Any, indices: list[int] | None = None) -> tuple[Any, list[int] | None]:
-    """The data set that a split was taken from, and the indices there."""
-    while isinstance(dataset, Subset):
-        indices = indices and [int(dataset.indices[index]) for index in indices]
-        dataset = dataset.dataset
-    return dataset, indices
+def behind_subsets(dataset: Any, indices: Sequence[int] = (), *, subclasses: bool = False) -> tuple[Any, list[int]]:
+    """The data set that a split was taken from, and the indices there. A subclass may have a transform of its own."""
+    while type(dataset) is Subset or (subclasses and isinstance(dataset, Subset)):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    return dataset, list(map(int, indices))
 
 
 def _own(iterator: Any) -> Call:

@@ -53,7 +53,7 @@ def _begin(source: Pass) -> None:
     if not is_recorded(source):
         return
     record, loader = recorder(), source.loader
-    base, _ = loaders.behind_subsets(loader.dataset)
+    base, _ = loaders.behind_subsets(loader.dataset, subclasses=True)
     samplers = list(loaders.samplers_of(loader))
     built = [
         _samplers_built_at[s] for s in samplers if isinstance(s, torch.utils.data.Sampler) and s in _samplers_built_at
@@ -110,7 +110,8 @@ def _delivered(batch: Batch) -> None:
             batches.trained.connect(_trained)
         if source.number not in seen.recorded or not _is_full(not source.evaluates):
             # The data set may be gone by the time that the batch is used.
-            batch.notes["indices"] = loaders.behind_subsets(source.loader.dataset, batch.indices)[1]
+            _, behind = loaders.behind_subsets(source.loader.dataset, batch.indices or (), subclasses=True)
+            batch.notes["indices"] = batch.indices and behind
     if record.status.batches % 16 == 0 and record.is_open and not record.is_fresh():
         record.sync()
 

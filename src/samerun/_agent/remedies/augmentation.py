@@ -165,7 +165,7 @@ def _begin(call: Call, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
 
 def _keys_of_pass(iterator: Any, loader: Any, by_index: bool, first: list[int]) -> _PassKeys:
     # A sampler's epoch is right even where a run resumes in the middle of one.
-    given = (getattr(s, "epoch", None) for s in loading.samplers_of(loader) if not loading.is_never_advanced(s))
+    given = (getattr(s, "epoch", None) for s in loaders.samplers_of(loader) if not loading.is_never_advanced(s))
     epoch = next((number for number in given if isinstance(number, int)), progress.step())
     which = epoch, type(loader.dataset).__name__
     _begun()[which] += 1
@@ -200,7 +200,7 @@ def _next_index(call: Call, iterator: Any, /) -> Any:
     listed: list[Any] = index if isinstance(index, list) else [index]
     by_index = current.keys.by_index if current.keys else loading.names_its_samples(loader)
     if by_index:
-        ids = loading.behind_subsets(loader.dataset, listed)
+        ids = loaders.behind_subsets(loader.dataset, listed)[1]
     else:
         owner = _owner(loader)
         first = mix(dist.get_rank() if owner is None else owner, current.batches) >> 1
@@ -214,7 +214,7 @@ def _next_index(call: Call, iterator: Any, /) -> Any:
 
 def _owner(loader: Any) -> int | None:
     """None where other ranks may be meant to load the very same batches."""
-    given = (getattr(sampler, "rank", None) for sampler in loading.samplers_of(loader))
+    given = (getattr(sampler, "rank", None) for sampler in loaders.samplers_of(loader))
     place = replicas.place()
     return next((rank for rank in given if isinstance(rank, int)), place and place[0])
 

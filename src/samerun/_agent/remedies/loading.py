@@ -1,10 +1,9 @@
 """What a loader is for, and whether its indices say which samples they are."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun._agent import frameworks
@@ -19,7 +18,6 @@ _ONCE_EACH = frozenset(
     {"BatchSampler", "DistributedSampler", "RandomSampler", "SequentialSampler", "SubsetRandomSampler"}
     | set(frameworks.every(lambda one: one.samplers_without_repeats))
 )
-_DEEPEST = 8
 
 # Loader -> whether it trains.
 _trains = WeakIdKeyDictionary()
@@ -27,32 +25,15 @@ _looks_like_evaluation = WeakIdKeyDictionary()
 _epoch_was_set = WeakIdKeyDictionary()
 
 
-def samplers_of(loader: Any) -> Iterator[Any]:
-    """From the outermost to the one that decides the order."""
-    sampler = loader._index_sampler
-    for _ in range(_DEEPEST):
-        if sampler is None:
-            return
-        yield sampler
-        inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
-        sampler = next((found for found in inner if found is not None), None)
-
-
 def names_its_samples(loader: Any) -> bool:
     """Not where an index may come twice in a pass, or where each rank may have a data set of its own."""
-    samplers = list(samplers_of(loader))
+    samplers = list(loaders.samplers_of(loader))
     if isinstance(loader.dataset, IterableDataset) or not all(type(s).__name__ in _ONCE_EACH for s in samplers):
         return False
     if any(getattr(sampler, "replacement", False) for sampler in samplers):
         return False
     shares = (getattr(sampler, name, 1) for sampler in samplers for name in ("num_replicas", "num_processes"))
     return replicas.width() == 1 or max(shares) > 1
-
-
-def behind_subsets(dataset: Any, indices: Sequence[int]) -> list[int]:
-    while type(dataset) is Subset:
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    return [int(index) for index in indices]
 
 
 def is_never_advanced(sampler: Any) -> bool:
@@ -65,7 +46,7 @@ def evaluates(loader: Any) -> bool:
 
 
 def _begin(source: Pass) -> None:
-    samplers = samplers_of(source.loader)
+    samplers = loaders.samplers_of(source.loader)
     shuffles = any(getattr(s, "shuffle", None) is True or "Random" in type(s).__name__ for s in samplers)
     known = models.known_models()
     resting = bool(known) and not any(module.training for model in known for module in model.root.modules())

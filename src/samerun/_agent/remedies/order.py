@@ -53,7 +53,7 @@ def _begin(source: Pass) -> None:
     loader = source.loader
     if loading.evaluates(loader):
         return
-    for owner in (*loading.samplers_of(loader), loader.dataset):
+    for owner in (*loaders.samplers_of(loader), loader.dataset):
         is_unshuffled = isinstance(owner, DistributedSampler) and not owner.shuffle
         if is_unshuffled and _reference and len(owner.dataset) in _reference.unshuffled:
             owner.shuffle = True

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samerun._agent.loop import steps
+from samerun._agent.loop import loaders, steps
 from samerun._agent.loop.batches import Batch, feed
 from samerun._agent.loop.signals import PerReplica, position
 from samerun._agent.remedies import loading, replicas
@@ -64,7 +64,7 @@ def in_hand() -> InHand | None:
     if _IDS not in batch.notes:
         loader = batch.source.loader
         if batch.indices and len(batch.indices) == batch.size and loading.names_its_samples(loader):
-            batch.notes[_IDS] = _distinct(loading.behind_subsets(loader.dataset, batch.indices)), True
+            batch.notes[_IDS] = _distinct(loaders.behind_subsets(loader.dataset, batch.indices)[1]), True
         else:
             batch.notes[_IDS] = _slots(batch.size, batch), False
     ids, by_index = batch.notes[_IDS]

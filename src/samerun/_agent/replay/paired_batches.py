@@ -91,13 +91,6 @@ def _begin(source: Pass) -> None:
     _passes[loader] += 1
 
 
-def _behind(dataset: Any, indices: list[int]) -> tuple[Any, list[int]]:
-    """A subclass of Subset may have a transform of its own."""
-    while type(dataset) is Subset:
-        dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
-    return dataset, indices
-
-
 def _next_index(call: Call, iterator: Any, /) -> Any:
     source = loaders.source_of(iterator)
     if source is None or source.dispatched or iterator._dataset_kind or not iterator._auto_collation:
@@ -113,7 +106,7 @@ def _next_index(call: Call, iterator: Any, /) -> Any:
         raise
     if (numbers := loaders.numbers_of(given)) is None or not hasattr(iterator._dataset, "__len__"):
         return given
-    dataset, own = _behind(iterator._dataset, numbers)
+    dataset, own = loaders.behind_subsets(iterator._dataset, numbers)
     indices = _Indices(own)
     if reading is None:
         indices.ids = [current_samples.EVALUATED + index % len(dataset) for index in own]
@@ -134,9 +127,11 @@ def _note_sampled(reading: _Reading, source: Pass, indices: list[int], dataset: 
     """A pass of which a part is skimmed, or left out here, is never complete."""
     global _indices_kept
     if batch == 0 and _indices_kept < _MOST_INDICES:
-        reading.sampled = Sampled(reading.loader, [], len(_behind(dataset, [])[0]), _weights_of(source.loader))
+        reading.sampled = Sampled(
+            reading.loader, [], len(loaders.behind_subsets(dataset)[0]), _weights_of(source.loader)
+        )
         if type(dataset) is Subset:
-            reading.sampled.subset = _behind(dataset, list(range(len(dataset))))[1]
+            reading.sampled.subset = loaders.behind_subsets(dataset, list(range(len(dataset))))[1]
             _indices_kept += len(dataset) // 2
         stage.report.sampled.append(reading.sampled)
     elif batch != reading.noted or _indices_kept >= _MOST_INDICES:
@@ -157,7 +152,7 @@ def _fetch(call: Call, fetcher: Any, indices: Any, /) -> Any:
     fetch: Fetch | None = thread.fetch
     if not isinstance(indices, _Indices):
         return call(fetcher, indices)
-    dataset, _ = _behind(fetcher.dataset, [])
+    dataset, _ = loaders.behind_subsets(fetcher.dataset)
     if fetch is None:
         return fetcher.collate_fn([dataset[index] for index in indices])
     fetch.notes.update(ids=indices.ids, indexed=indices.is_leads)

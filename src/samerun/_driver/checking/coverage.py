@@ -7,7 +7,7 @@ from samerun._core.findings import PARTS, Check, Coverage, Finding, Part
 from samerun._driver import rules
 from samerun._driver.evidence.gradients import measured
 from samerun._driver.records.replayed import Replay, relative
-from samerun._driver.rules._kit import count
+from samerun._driver.text import count
 
 NO_REPLAY = "records alone cannot prove it; `samerun check` replays both sides"
 # Notes that name a real difference, which may be meant.

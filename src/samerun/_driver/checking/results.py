@@ -14,7 +14,8 @@ from samerun._driver.evidence.gradients import layers, measured
 from samerun._driver.records import attempts
 from samerun._driver.records.replayed import Gap, Replay, relative
 from samerun._driver.records.run import Run, Runs
-from samerun._driver.rules._kit import count, named
+from samerun._driver.rules._kit import named
+from samerun._driver.text import count
 
 _NAMED_RANKS = 8
 

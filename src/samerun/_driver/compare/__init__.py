@@ -30,10 +30,6 @@ def short(name: str) -> str:
     return f"`{name.partition('/')[2] or 'the model'}`"
 
 
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def some(names: list[str]) -> str:
     return ", ".join(map(short, names[:2])) + (f" and {len(names) - 2:,} more" if len(names) > 2 else "")
 

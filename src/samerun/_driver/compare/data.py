@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Iterable
 
 from samerun._core.replay import Census, Report, Sample, Summary
-from samerun._driver.compare import Outcome, counted, sampling
+from samerun._driver.compare import Outcome, sampling
 from samerun._driver.compare.parameters import drew_alike
 from samerun._driver.compare.trial import Trial
 from samerun._driver.records.replayed import Gap
+from samerun._driver.text import count
 
 _ROUNDING = 2e-5
 
@@ -78,7 +79,7 @@ def _pair_gap(trial: Trial, unequal: list[tuple[int, Sample, Sample]], out_of: i
         (n for n, pair in enumerate(zip(own.summary, theirs.summary, strict=False)) if not _is_alike(*pair)), None
     )
     if place is None:
-        states = counted(len(own.summary), "part"), counted(len(theirs.summary), "part")
+        states = count(len(own.summary), "part"), count(len(theirs.summary), "part")
         what = f"{share}; one has"
     else:
         states = _described(own.summary[place]), _described(theirs.summary[place])
@@ -134,17 +135,17 @@ def _by_content(trial: Trial, loader: int, census: Callable[[], tuple[list[Repor
     if not own:
         return Outcome(doubt="the candidate's samples were not seen before they reached the model")
     if not unequal:
-        return Outcome(f"{counted(len(own), 'sample')} through both pipelines")
+        return Outcome(f"{count(len(own), 'sample')} through both pipelines")
     known = _Collection(sample.summary for sample in theirs.values())
     strangers = [found for found in unequal if found[1].summary not in known]
     pairs = [(sample, theirs[sample.id]) for sample in own if sample.id > 0 or sample.indexed]
     if strangers and pairs and _are_the_same_samples(pairs):
-        return Outcome(f"{counted(len(own), 'sample')} through both pipelines", [_pair_gap(trial, unequal, len(own))])
+        return Outcome(f"{count(len(own), 'sample')} through both pipelines", [_pair_gap(trial, unequal, len(own))])
     mine = _Collection(sample.summary for sample in own)
     lacking = {str(s.summary) for s in theirs.values() if s.id > 0 and s.summary not in mine}
     is_covered = len(lacking) <= 3 * max(sum(map(len, (step.ids for step in turn.theirs))) for turn in trial.turns)
     if not strangers and is_covered:
-        return Outcome(f"{counted(len(own), 'sample')} of the candidate's own found among the reference's")
+        return Outcome(f"{count(len(own), 'sample')} of the candidate's own found among the reference's")
     if not trial.instructions.deals[0][loader].loops:
         return _by_sources(trial, strangers, len(own), known, len(lacking))
     outcome = _by_census(trial, loader, *census())
@@ -154,7 +155,7 @@ def _by_content(trial: Trial, loader: int, census: Callable[[], tuple[list[Repor
 
 
 def _by_sources(
-    trial: Trial, strangers: list[tuple[int, Sample, Sample]], count: int, known: _Collection, lacking: int
+    trial: Trial, strangers: list[tuple[int, Sample, Sample]], looked_at: int, known: _Collection, lacking: int
 ) -> Outcome:
     """With no loader, the tensors that the rows are selected from are all that is known of the data."""
     theirs, own = ({name: set[int]() for name in trial.lead[0].sources} for _ in range(2))
@@ -167,7 +168,7 @@ def _by_sources(
         new = max(len(own[other] - theirs[other]) for other in own)
         lost = len(theirs[name] - own[name])
         if not new and lost <= sum(deal[0].size for deal in trial.instructions.deals):
-            return Outcome(f"the {counted(len(theirs[name]), 'row')} that both sides select from")
+            return Outcome(f"the {count(len(theirs[name]), 'row')} that both sides select from")
         if not new:
             return Outcome(
                 "the rows that both sides select from",
@@ -175,7 +176,7 @@ def _by_sources(
             )
     first = [found for found in strangers if found[0] == 0]
     if first and drew_alike(trial) and (all(theirs.values()) or not _has_own_draws(trial)):
-        return Outcome(f"{counted(count, 'row')} of both sides", [_pair_gap(trial, strangers, count)])
+        return Outcome(f"{count(looked_at, 'row')} of both sides", [_pair_gap(trial, strangers, looked_at)])
     return Outcome(
         doubt="the sides select other rows, which could not be found in the other's data; use a `DataLoader`"
     )
@@ -201,15 +202,15 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
         most = None if is_whole else len(listed) // (4 * len(candidate))
         known = _Collection(listed)
         strangers = [(rank, sample) for rank, one in own for sample in one.samples[:most] if sample not in known]
-        count = sum(len(one.samples[:most]) for _, one in own)
-        if not count or (strangers and not (is_whole and any(drew_alike(trial, rank) for rank, _ in strangers))):
+        looked_at = sum(len(one.samples[:most]) for _, one in own)
+        if not looked_at or (strangers and not (is_whole and any(drew_alike(trial, rank) for rank, _ in strangers))):
             return Outcome(doubt="the sides train on other samples, which could not be found in the other's data set")
         if strangers:
             rank, sample = strangers[0]
             own_part, their_part = (next((part for part in one if part[1:]), one[0]) for one in (sample, listed[0]))
-            what = f"{len(strangers):,} of {count:,} samples are not in the reference's data set; the first has"
+            what = f"{len(strangers):,} of {looked_at:,} samples are not in the reference's data set; the first has"
             gap = Gap("sample", what, _described(own_part), _described(their_part), at=at, rank=rank)
-            return Outcome(f"{counted(count, 'sample')} of both data sets", [gap])
+            return Outcome(f"{count(looked_at, 'sample')} of both data sets", [gap])
         mine = _Collection(sample for _, one in own for sample in one.samples)
         wanted = (
             listed if all(one.complete for _, one in own) else listed[: min(len(one.samples) for _, one in own) // 2]
@@ -219,11 +220,11 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
             gap = Gap(
                 "missing", "of the first samples, the ranks get", f"{len(wanted) - lost:,}", f"{len(wanted):,}", at=at
             )
-            return Outcome(f"{counted(count, 'sample')} of both data sets", [gap])
-        compared = max(compared, count)
+            return Outcome(f"{count(looked_at, 'sample')} of both data sets", [gap])
+        compared = max(compared, looked_at)
     if not compared:
         return Outcome(doubt="the sides train on other samples, and their data sets could not be read through")
-    return Outcome(f"{counted(compared, 'sample')} of the candidate's data set found in the reference's")
+    return Outcome(f"{count(compared, 'sample')} of the candidate's data set found in the reference's")
 
 
 def _keep_common_selections(reports: list[Report]) -> None:
@@ -255,7 +256,7 @@ def compare(trial: Trial, census: Callable[[], tuple[list[Report], list[Report]]
             outcome = _by_content(trial, loader, census)
         else:
             samples = {sample for turn in trial.turns for step in turn.theirs for sample in step.ids}
-            outcome = Outcome(f"{counted(len(samples), 'sample')} through both pipelines" * (not loader))
+            outcome = Outcome(f"{count(len(samples), 'sample')} through both pipelines" * (not loader))
         outcomes += [outcome, sampling.compare(trial, loader)]
         if not any(found.gaps for found in outcomes[-2:]):
             outcomes.append(sampling.sizes(trial, loader))

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samerun._core.replay import COLLECTED, METRIC, PADDED_LOSS, Frame, Report
-from samerun._driver.compare import Outcome, counted
+from samerun._driver.compare import Outcome
 from samerun._driver.compare.localisation import location
 from samerun._driver.compare.trial import Trial
 from samerun._driver.records.replayed import Gap
+from samerun._driver.text import count
 
 _NUMBER = re.compile(r"(?<![A-Za-z_])(?:-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|-?\b(?:nan|inf)\b)")
 _TIME_BEFORE = re.compile(
@@ -223,7 +224,7 @@ def _steering(numbers: Numbers) -> Outcome | None:
     states = (f"from {float(side[before][0].text):.4g} to {float(side[turn][0].text):.4g}" for side in (own, theirs))
     gap = Gap("reported", f"from the same weights, {METRIC} goes", next(states), next(states), turn - 1)
     gap.at = location(own[turn][0].at)
-    return Outcome(f"{METRIC} at {counted(len(turns), 'step')}", [gap])
+    return Outcome(f"{METRIC} at {count(len(turns), 'step')}", [gap])
 
 
 def _evaluations(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcome:
@@ -238,7 +239,7 @@ def _evaluations(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcom
         numbers.fields = [field for field in numbers.fields if field not in changing]
         numbers.unknown = [field for field in numbers.unknown if field not in changing]
     times = {turn for field in numbers.fields for turn in numbers.theirs[field]} & numbers.turns
-    extent = f"{counted(len(numbers.fields), 'reported number')} in {counted(len(times), 'evaluation')}"
+    extent = f"{count(len(numbers.fields), 'reported number')} in {count(len(times), 'evaluation')}"
     is_padded = any(PADDED_LOSS in report.neutralised for report in (*trial.lead, *trial.candidate))
     outcome = Outcome(f"{extent}, from the same weights" + f", without {PADDED_LOSS}" * is_padded)
     if gap := numbers.gap(numbers.mismatches(), own):

@@ -1,7 +1,7 @@
 """How long the sides train. From the same weights they report the same numbers, so they must stop at the same step."""
 
 from samerun._core.replay import Report
-from samerun._driver.compare import NOT_TO_THE_END, Outcome, counted
+from samerun._driver.compare import NOT_TO_THE_END, Outcome
 from samerun._driver.compare.trial import Trial
 from samerun._driver.evidence import skims
 from samerun._driver.evidence.axes import columns
@@ -9,6 +9,7 @@ from samerun._driver.evidence.epochs import training_loaders
 from samerun._driver.pairing.paired_steps import have_ended, turn_of
 from samerun._driver.records.replayed import Gap
 from samerun._driver.records.run import Run
+from samerun._driver.text import count
 
 
 def _samples(run: Run) -> int:
@@ -29,7 +30,7 @@ def compare(trial: Trial) -> Outcome:
     is_whole = have_ended(*runs)
     shorter = min(theirs, own, key=lambda report: report.turns)
     if not plan.reach.cut_short and theirs.turns == own.turns and theirs.ending == own.ending == "finished":
-        return Outcome(f"from the same weights, both stop after {counted(own.turns, 'step')}")
+        return Outcome(f"from the same weights, both stop after {count(own.turns, 'step')}")
     if not plan.reach.cut_short and theirs.turns != own.turns and shorter.ending == "finished":
         lengths = _length(own, seen[1] * is_whole), _length(theirs, seen[0] * is_whole)
         return Outcome("both runs, from the same weights", [_gap(plan.candidate, *lengths, shorter.turns)])
@@ -38,15 +39,15 @@ def compare(trial: Trial) -> Outcome:
     if plan.reach.cut_short:
         return _by_samples(*runs)
     if seen[0] == seen[1]:
-        return Outcome(f"both take {counted(seen[0], 'step')}")
+        return Outcome(f"both take {count(seen[0], 'step')}")
     if not all(run.skimmed for run in runs) or any(map(skims.may_have_left_early, runs)):
         return Outcome(doubt=f"they take {seen[1]:,} and {seen[0]:,} steps, which a metric may have decided")
-    return Outcome("both runs", [_gap(plan.candidate, counted(seen[1], "step"), counted(seen[0], "step"), min(seen))])
+    return Outcome("both runs", [_gap(plan.candidate, count(seen[1], "step"), count(seen[0], "step"), min(seen))])
 
 
 def _length(report: Report, observed: int) -> str:
     if report.ending == "finished" or observed >= report.turns:
-        return counted(report.turns if report.ending == "finished" else observed, "step")
+        return count(report.turns if report.ending == "finished" else observed, "step")
     return f"over {report.turns - 1:,} steps"
 
 

@@ -1,8 +1,9 @@
 """The draws of training: dropout's rates, and the distributions of all others."""
 
-from samerun._driver.compare import Outcome, counted
+from samerun._driver.compare import Outcome
 from samerun._driver.compare.trial import Fact, Trial
 from samerun._driver.records.replayed import Gap
+from samerun._driver.text import count
 
 
 def _trains(fact: Fact) -> bool:
@@ -71,4 +72,4 @@ def compare(trial: Trial) -> Outcome:
     places = trial.had("dropout ") | trial.had("draw ") | trial.had("augmentation ")
     if not places:
         return Outcome(absence="neither side draws a random number while it trains")
-    return Outcome(f"{counted(len(places), 'draw')} in every compared step, keyed alike", gaps[:3])
+    return Outcome(f"{count(len(places), 'draw')} in every compared step, keyed alike", gaps[:3])

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from samerun._driver.compare import Outcome, counted, either, some, state
+from samerun._driver.compare import Outcome, either, some, state
 from samerun._driver.compare.trial import Fact, Trial
 from samerun._driver.records.replayed import Gap, relative
+from samerun._driver.text import count
 
 # A limit that is only there to get the norm back.
 _NO_LIMIT = 1e4
@@ -165,7 +166,7 @@ def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool, state_d
     updates = [] if has_flag else _updates(trial, regrouped)
     rules = sorted({step.optimizer for step in trial.steps})
     outcome = Outcome(
-        f"{' and '.join(rules)}: each tensor's settings and update in {counted(len(trial.steps), 'step')}", gaps
+        f"{' and '.join(rules)}: each tensor's settings and update in {count(len(trial.steps), 'step')}", gaps
     )
     if updates and is_explained:
         outcome.doubt = "the updates differ, as follows from another finding"

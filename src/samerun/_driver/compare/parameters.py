@@ -3,10 +3,11 @@
 import math
 
 from samerun._core.replay import Start
-from samerun._driver.compare import Outcome, counted, either, short, some
+from samerun._driver.compare import Outcome, either, short, some
 from samerun._driver.compare.localisation import location
 from samerun._driver.compare.trial import Trial
 from samerun._driver.records.replayed import Gap, Topic
+from samerun._driver.text import count
 
 _ROUNDING = 1e-5
 # Standard errors, as for the records.
@@ -67,4 +68,4 @@ def compare(trial: Trial) -> Outcome:
     drawn = sum(start.kind == "trained" and not start.error <= _ROUNDING for start in trial.candidate[0].starts)
     tensors = {tensor.name for step in trial.steps for tensor in step.gradients}
     how = f"{drawn:,} as other draws from the same initialisers" if drawn and not gaps else "value by value"
-    return Outcome(f"{counted(len(tensors), 'trained tensor')} at the start, {how}; ties in every compared step", gaps)
+    return Outcome(f"{count(len(tensors), 'trained tensor')} at the start, {how}; ties in every compared step", gaps)

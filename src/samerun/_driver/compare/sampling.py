@@ -4,11 +4,12 @@ import collections
 import math
 
 from samerun._core.replay import Sampled
-from samerun._driver.compare import Outcome, counted
+from samerun._driver.compare import Outcome
 from samerun._driver.compare.trial import Trial
 from samerun._driver.evidence.epochs import Epoch, training_loaders
 from samerun._driver.pairing.paired_steps import stream_workers, stretches
 from samerun._driver.records.replayed import Gap
+from samerun._driver.text import count
 
 # In standard deviations of what two runs of one sampler show.
 _SUSPECT, _CERTAIN = 4, 6
@@ -64,7 +65,7 @@ def _passes(theirs: list[_Pass], own: list[_Pass], batch: int) -> Outcome | None
         if other := _other_samples(f"pass {number + 1} covers", trusted, covered, batch):
             return other
         complete += 1
-    return Outcome(f"the same samples in {counted(complete, 'whole pass', 'whole passes')}") if complete else None
+    return Outcome(f"the same samples in {count(complete, 'whole pass', 'whole passes')}") if complete else None
 
 
 def _subsets(theirs: list[_Pass], own: _Pass, batch: int) -> Outcome | None:
@@ -78,11 +79,11 @@ def _subsets(theirs: list[_Pass], own: _Pass, batch: int) -> Outcome | None:
 
 def _frequencies(theirs: list[_Pass], own: list[_Pass]) -> Outcome:
     """A sampler that takes whole groups at a time strays further, so only its own passes can show what is too far."""
-    count = min(len(theirs), len(own))
-    distance = _distance(theirs[:count], own[:count])
+    passes = min(len(theirs), len(own))
+    distance = _distance(theirs[:passes], own[:passes])
     if distance < _SUSPECT:
         return Outcome()
-    if count > 1 and distance > _CERTAIN * max(1, _distance(theirs[:count:2], theirs[1:count:2])):
+    if passes > 1 and distance > _CERTAIN * max(1, _distance(theirs[:passes:2], theirs[1:passes:2])):
         states = f"{distance:.0f} standard deviations off", "within chance from pass to pass"
         return Outcome(gaps=[Gap("sampling", "how often each sample is drawn is", *states)])
     return Outcome(doubt="the samplers seem to favour other samples, and too few passes were seen to be sure")
@@ -112,7 +113,7 @@ def sizes(trial: Trial, loader: int) -> Outcome:
     cut = [size for size, epoch in zip((theirs, own), epochs, strict=True) if len(epoch.shares) > 1]
     if any(abs(own - theirs) < unit and not size % unit for unit in units for size in cut):
         return Outcome()
-    gap = Gap("missing" if own < theirs else "sample", "the data set holds", counted(own, "sample"), f"{theirs:,}")
+    gap = Gap("missing" if own < theirs else "sample", "the data set holds", count(own, "sample"), f"{theirs:,}")
     gap.at = trial.loader_built_at(loader)
     return Outcome(gaps=[gap])
 

@@ -1,6 +1,6 @@
 """What changes as the run goes on: modes and rates, and whether every change was reached."""
 
-from samerun._driver.compare import NOT_TO_THE_END, Outcome, counted, either
+from samerun._driver.compare import NOT_TO_THE_END, Outcome, either
 from samerun._driver.compare.optimizer import setting_gap, unequal_settings
 from samerun._driver.compare.trial import Fact, Trial
 from samerun._driver.evidence.rates import NO_DRIFT, allowed_drift
@@ -8,6 +8,7 @@ from samerun._driver.evidence.schedules import pairs
 from samerun._driver.pairing.paired_steps import have_ended
 from samerun._driver.records.replayed import Gap
 from samerun._driver.records.run import Runs
+from samerun._driver.text import count
 
 
 def ticks_alike(trial: Trial) -> bool:
@@ -50,7 +51,7 @@ def _plateau(trial: Trial) -> list[Gap]:
             other for other in trial.unequal_facts if other.key.startswith("plateau step") and other.turn == fact.turn
         ]
         fewer = int(fact.key.rpartition(" ")[2]) - 1
-        counts = either(fact.own, counted(fewer + len(now), "time"), counted(fewer, "time"))
+        counts = either(fact.own, count(fewer + len(now), "time"), count(fewer, "time"))
         return [Gap("pace", "for each value of its metric, the scheduler is stepped", *counts, fact.turn, fact.at)]
     return []
 
@@ -66,8 +67,8 @@ def compare(trial: Trial) -> Outcome:
     is_whole = trial.is_whole
     extent = "modes, rates and settings at every step"
     if not is_whole:
-        extent = f"modes, rates and settings in {counted(len(paired), 'step')}, and each step's signature to the end"
-        extent += f", with a replay at its {counted(len(reach.changes), 'later change')}" * bool(reach.changes)
+        extent = f"modes, rates and settings in {count(len(paired), 'step')}, and each step's signature to the end"
+        extent += f", with a replay at its {count(len(reach.changes), 'later change')}" * bool(reach.changes)
     outcome = Outcome(extent, gaps + rates)
     missed = [turn for turn in reach.changes if paired.isdisjoint(range(turn, turn + 3))]
     if reach.cut_short:

@@ -3,11 +3,12 @@
 import collections
 
 from samerun._core.replay import Moved
-from samerun._driver.compare import Outcome, counted, short, some
+from samerun._driver.compare import Outcome, short, some
 from samerun._driver.compare.localisation import location
 from samerun._driver.compare.parameters import unequal_starts
 from samerun._driver.compare.trial import Trial
 from samerun._driver.records.replayed import Gap
+from samerun._driver.text import count
 
 _KINDS = ("buffer", "running", "weight", "copy", "scale")
 # Of the move, and of the tensor. What is worked out from activations is rounded more than a copy of the weights.
@@ -87,7 +88,7 @@ def compare(trial: Trial, is_forward_equal: bool) -> Outcome:
                 )
             )
     compared = [name for name, kind in own.kinds.items() if kind in _KINDS]
-    extent = f"{counted(len(compared), 'tensor')} at the start and after every compared step"
+    extent = f"{count(len(compared), 'tensor')} at the start and after every compared step"
     if "running" in own.kinds.values() and "running" not in kinds:
         extent += "; of batch norm's statistics, the start and the momentum"
     outcome = Outcome(extent, gaps)

@@ -2,12 +2,13 @@
 
 from samerun._driver.records.run import Run
 from samerun._driver.records.stream import Stream
+from samerun._driver.text import count
 
 
 def whereabouts(stream: Stream) -> str:
     """What a rank was doing last, as a predicate."""
     end, status = stream.end, stream.status
-    after = f"after {status.steps:,} step{'s' * (status.steps != 1)}"
+    after = f"after {count(status.steps, 'step')}"
     if end is not None and end.how != "crashed":
         return f"{'finished' if end.how == 'finished' else 'was stopped'} {after}"
     if end is not None and not (end.communicating and status.inside):

@@ -9,6 +9,7 @@ from samerun._core.record import schema
 from samerun._driver.records import attempts
 from samerun._driver.records.replayed import Replay
 from samerun._driver.records.stream import Stream
+from samerun._driver.text import count
 
 
 class Run:
@@ -141,8 +142,7 @@ class Run:
         return {target: purpose for event in events for target, purpose in event.missing.items()}
 
     def describe(self) -> str:
-        count = max(self.world, len(self.streams))
-        return f"{count} process{'es' * (count != 1)}"
+        return count(max(self.world, len(self.streams)), "process")
 
 
 def _role(stream: Stream) -> tuple[int | None, ...]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from samerun._driver.report.text import count
+from samerun._driver.text import count
 from samerun._driver.trials.judge import SIDES
 from samerun._driver.trials.outcome import Outcome
 from samerun._driver.trials.statistics import ENOUGH_SEEDS

@@ -41,8 +41,3 @@ def wrap(text: str, width: int) -> list[str]:
                 line += word
         lines.append(line)
     return lines
-
-
-def count(number: int, noun: str) -> str:
-    plural = "es" if noun.endswith("s") else "s"
-    return f"{number:,} {noun}{'' if number == 1 else plural}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from samerun._driver.report import study_wording
 from samerun._driver.report.source import places
-from samerun._driver.report.text import count
+from samerun._driver.text import count
 from samerun._driver.trials.outcome import Outcome
 from samerun._driver.why.causes import Cause
 from samerun._driver.why.explaining import ENOUGH_PRECISION, Explanation, Part, Plan, Split

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from samerun._core.findings import Finding, Result, Side
-from samerun._driver.report.text import count
+from samerun._driver.text import count
 
 _ENDINGS = {
     "finished": "ran to its end",

@@ -43,10 +43,6 @@ def related(*pairs: tuple[Location | None, str], besides: Location | None) -> tu
     return tuple(found)
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def listed(names: Sequence[str], most: int = 3) -> str:
     """Tensors by their names within their model."""
     shown = ", ".join(f"`{name.rpartition('/')[2]}`" for name in names[:most])

@@ -12,7 +12,8 @@ from samerun._core.record import schema
 from samerun._driver.evidence.replicas import own_shards, unequal_at_start
 from samerun._driver.records.replayed import Gap
 from samerun._driver.records.run import Runs
-from samerun._driver.rules._kit import NEEDS_REFERENCE, Outcomes, count, listed, named
+from samerun._driver.rules._kit import NEEDS_REFERENCE, Outcomes, listed, named
+from samerun._driver.text import count
 
 ORDER = 11
 TOPICS = ("start",)

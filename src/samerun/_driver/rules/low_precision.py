@@ -12,7 +12,8 @@ from samerun._core.findings import Finding
 from samerun._driver.evidence.gradients import layers, loss_location
 from samerun._driver.records.replayed import Compared, Emulated, relative
 from samerun._driver.records.run import Runs
-from samerun._driver.rules._kit import Outcomes, Unchecked, count
+from samerun._driver.rules._kit import Outcomes, Unchecked
+from samerun._driver.text import count
 
 ORDER = 100
 PART = "step"

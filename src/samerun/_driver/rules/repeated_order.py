@@ -14,7 +14,8 @@ from samerun._driver.evidence.epochs import Epoch, Share, contents, paired_loade
 from samerun._driver.evidence.schedules import seen_to_end
 from samerun._driver.records.run import Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import Outcomes, Unchecked, count, related, side
+from samerun._driver.rules._kit import Outcomes, Unchecked, related, side
+from samerun._driver.text import count
 
 ORDER = 23
 PART = "data"

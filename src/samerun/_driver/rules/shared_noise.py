@@ -14,7 +14,8 @@ from samerun._driver.evidence.epochs import first_of, paired_loaders
 from samerun._driver.evidence.overlap import find_overlap
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import Outcomes, advice, count, related
+from samerun._driver.rules._kit import Outcomes, advice, related
+from samerun._driver.text import count
 
 ORDER = 40
 PART = "noise"

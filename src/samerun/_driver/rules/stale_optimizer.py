@@ -8,7 +8,8 @@ Not reported: parameters that are frozen, or left out of the optimizer, on purpo
 from samerun._core.findings import Finding
 from samerun._driver.records.replayed import Gap
 from samerun._driver.records.run import Runs
-from samerun._driver.rules._kit import Outcomes, count, listed, named
+from samerun._driver.rules._kit import Outcomes, listed, named
+from samerun._driver.text import count
 
 ORDER = 7
 TOPICS = ("stale",)

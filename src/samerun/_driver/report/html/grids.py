@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from samerun._driver.report.html.drawing import CANDIDATE, REFERENCE, Picture, legend, picture, short
-from samerun._driver.report.text import count
+from samerun._driver.text import count
 
 _ROWS = 64
 _COLUMNS = 256
