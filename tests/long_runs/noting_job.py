@@ -17,6 +17,7 @@ def listen(folder):
     from samerun._agent.loop import batches, steps
     from samerun._agent.loop.signals import position
     from samerun._agent.skim.session import asleep, is_near
+    from samerun._tensors.schedulers import rates_of
 
     real, heard, dealt_early = {}, {}, set()
 
@@ -34,7 +35,7 @@ def listen(folder):
 
     def ready(optimizer):
         gradients = [None if p.grad is None else p.grad.flatten().tolist() for p in steps.parameters_of(optimizer)]
-        note("ready", [position().micro_batch, batches.feed().loose_batches, steps.rates_of(optimizer), gradients])
+        note("ready", [position().micro_batch, batches.feed().loose_batches, rates_of(optimizer), gradients])
 
     def counted():
         assert not asleep() and is_near()

@@ -1,6 +1,5 @@
 """`check --fix`, `--like`, and undoing one cause at a time."""
 
-import json
 import math
 
 import pytest
@@ -83,12 +82,11 @@ def test_causes_that_hide_one_another_are_all_cured_and_the_cure_can_be_kept(che
         assert any(notice.startswith(f"Remedy for {code}") for notice in result.notices)
     assert "dropout (on, keyed by sample)" in result.proof["neutralised"]
 
-    kept = json.loads((tmp_path / "kept" / "remedies.json").read_text())
     # The reference's order comes from its epochs, and the cured one from the steps.
     faults = tuple(fault for fault in faults if fault != "order")
-    (alone,), said = train(SCRIPT, *faults, n=1, **kept)
+    (alone,), said = train(SCRIPT, *faults, n=1, like=tmp_path / "kept")
     assert "measured on 2 processes and this run has 1" in said
-    assert all(apart(alone, rank) < 1e-5 for rank in train(SCRIPT, *faults, **kept)[0])
+    assert all(apart(alone, rank) < 1e-5 for rank in train(SCRIPT, *faults, like=tmp_path / "kept")[0])
 
 
 @pytest.mark.parametrize(
