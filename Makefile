@@ -5,7 +5,7 @@ XLA_VENV := .venv-xla
 # Without these, importing torch_xla looks for a TPU, and may ask a cloud's metadata service.
 XLA_ON_CPU := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
 
-.PHONY: demo test lint docs bench test-manual test-xla
+.PHONY: demo test test-quick lint docs bench test-manual test-xla
 
 demo: $(VENV)/ready
 	$(BIN)/samerun demo
@@ -14,6 +14,10 @@ demo: $(VENV)/ready
 test: $(VENV)/ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n auto --dist loadfile
+
+# The comparisons, the evidence, the records and the reports, with no training process.
+test-quick: $(VENV)/ready
+	$(BIN)/pytest -q tests/direct tests/record tests/report/test_formats.py tests/test_*.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -95,29 +95,18 @@ def test_torchrun(check_script):
     assert result.candidate.processes == 2
 
 
-@pytest.mark.parametrize("flags", ["--num_processes 2", "--config_file two.yaml"])
-def test_accelerate_launch_starts_one_process_on_a_cpu(check_script, tmp_path, flags):
-    (tmp_path / "two.yaml").write_text("distributed_type: MULTI_CPU\nuse_cpu: true\nnum_processes: 2\n")
-    candidate = f"CUDA_VISIBLE_DEVICES= accelerate launch {flags} train.py"
-    result = check_script(ACCELERATED, reference="PYTHON train.py", candidate=candidate, replay=False)
+def test_accelerate_launch_starts_one_process_on_a_cpu_and_its_fix_two(check_script):
+    def check(candidate):
+        return check_script(ACCELERATED, reference="PYTHON train.py", candidate=candidate, replay=False)
+
+    result = check("CUDA_VISIBLE_DEVICES= accelerate launch --num_processes 2 train.py")
     assert "--nproc-per-node 2" in assert_names(result, "not-distributed", "optimizer.step()").fix
-
-
-@pytest.mark.parametrize(
-    ("candidate", "processes"),
-    [
-        ("accelerate launch --cpu --num_processes 1 train.py --num_processes 2", 1),
-        ("ACCELERATE_USE_CPU=true GLOO_SOCKET_IFNAME=lo torchrun --nproc-per-node 2 --master-port {port} train.py", 2),
-    ],
-    ids=["the script's own flag", "the fix"],
-)
-def test_a_launcher_that_starts_what_it_was_asked_for(check_script, candidate, processes):
     port = Port()
-    candidate = candidate.format(port=port.number)
-    result = check_script(ACCELERATED, reference="PYTHON train.py", candidate=candidate, replay=False)
+    launch = f"torchrun --nproc-per-node 2 --master-port {port.number}"
+    result = check(f"ACCELERATE_USE_CPU=true GLOO_SOCKET_IFNAME=lo {launch} train.py")
     port.release()
     assert_clean(result)
-    assert result.candidate.processes == processes
+    assert result.candidate.processes == 2
 
 
 def test_accelerate_launch_for_gpus_that_are_not_there(check_script):

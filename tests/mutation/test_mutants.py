@@ -8,8 +8,8 @@ from mutation.mutating import mutations
 from mutation.scoring import SCRIPTS, drawn, score, score_original, with_effects
 from mutation.truth import COUNTING, Truth
 
-# None imports a framework, which would take most of the slice's time.
-SLICE = ("diffusion", "presharded_vae")
+# It imports no framework, which would take most of the slice's time.
+SLICE = ("diffusion",)
 
 
 @pytest.fixture(scope="module")

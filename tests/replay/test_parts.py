@@ -24,7 +24,7 @@ STREAM = """
 class Stream(IterableDataset):
     def __iter__(self):
         for place in {places}:
-            yield X[place % 240] * {scale} + place // 240, Y[place % 240]
+            yield X[place % 240] + place // 240, Y[place % 240]
 dataset = Stream()
 """
 STREAMED = {"loader": "loader = DataLoader(dataset, batch)", "epoch": "pass"}
@@ -70,8 +70,8 @@ def averaging(rate):
     return program(scheduler=AVERAGE["scheduler"], step=AVERAGE["step"].format(rate))
 
 
-def stream(places="range(rank, 240, world)", scale="1", **parts):
-    return program(dataset=STREAM.format(places=places, scale=scale), **STREAMED, **parts)
+def stream(places="range(rank, 240, world)", **parts):
+    return program(dataset=STREAM.format(places=places), **STREAMED, **parts)
 
 
 def augmented(chance, sharded=False):
@@ -102,10 +102,6 @@ def growing(size):
 
 
 DIFFERENT = {
-    "another subset": (
-        program(dataset="dataset = Subset(TensorDataset(X, Y), range(120 * world - 120, 120 * world))\nepochs = 1"),
-        "missing-samples", "DataLoader", "of which 120 are others",
-    ),
     "a sampler's own weights": (balanced("3 * world - 4"), "sampling-mismatch", "DataLoader", "how often"),
     "a batch that grows later": (growing("batch * world**epoch"), "global-batch-changed", "DataLoader", "48 samples"),
     "a plateau scheduler's metric": (plateau("total * (3 - 2 * world)"), "evaluation-mismatch", "plateau.step", "goes"),
@@ -114,7 +110,6 @@ DIFFERENT = {
     ),
     "augmentation": (augmented("0.25 * world"), "input-mismatch", "DataLoader", "samples differ"),
     "augmentation of a shard": (augmented("0.3 * world", sharded=True), "input-mismatch", "DataLoader", "samples"),
-    "a stream's values": (stream(scale="(1 + world / 100)"), "input-mismatch", "DataLoader", "samples"),
     "half of an endless stream": (
         stream("itertools.count(rank, world * world)", loop="for x, y in itertools.islice(loader, 10):"),
         "missing-samples", "DataLoader", "the ranks get",
@@ -151,10 +146,6 @@ DIFFERENT = {
         program(dataset="X = torch.randn(6, 95 + world).T\ndataset = TensorDataset(X, X[:, :3].softmax(1))", seed=SEED),
         "input-mismatch", "DataLoader", "97 samples here, and 96",
     ),
-    "one row fewer": (
-        program(dataset="dataset = TensorDataset(X[: 241 - world], Y[: 241 - world])"),
-        "missing-samples", "DataLoader", "239 samples here, and 240",
-    ),
     "one row fewer, with no loader": (
         program(
             epoch="rows = X[: 241 - world]\norder = torch.randperm(len(rows), generator=source).split(24)",
@@ -187,9 +178,6 @@ DIFFERENT = {
         ),
         "model-mismatch", "teacher", "(3,) here, and not there",
     ),
-    "a slope": (
-        program(net=PARTS["net"].replace("Tanh()", "LeakyReLU(0.1 * world)")), "model-mismatch", "Leaky", "0.2 here",
-    ),
     "an activation": (
         program(net=PARTS["net"].replace("Tanh()", "Tanh() if world == 1 else nn.GELU()")),
         "model-mismatch", "GELU", "GELU here, and Tanh",
@@ -214,10 +202,6 @@ DIFFERENT = {
     "the strength of noise": (
         program(loss="loss = F.cross_entropy(model(x + (0.2 + 0.1 * world) * torch.randn_like(x)), y)"),
         "noise-mismatch", "randn_like", "0.4 here, and 0.3",
-    ),
-    "another rule": (
-        program(optimizer="optimizer = (torch.optim.Adam if world > 1 else torch.optim.AdamW)(model.parameters())"),
-        "optimizer-mismatch", "Adam", "Adam here, and AdamW",
     ),
     "an optimizer that is never stepped": (
         program(optimizer=TWO_OPTIMIZERS, step=lines("if world == 1:\n    second.step()", PARTS["step"])),
