@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from commands import ROOT
 from verdicts import alarms
 
 from samerun._core.jobs import Job, Sandbox
@@ -118,3 +119,8 @@ def test_a_cold_interpreter_runs_the_copy_as_it_would_the_script(tmp_path, monke
         output = running.output(0, 50)
     assert output.startswith(plain.stdout.strip())
     assert "the original" not in output
+
+
+def test_a_finding_that_another_edit_removes_is_not_said_to_be_left(check_script):
+    result = check_script((ROOT / "examples/scale_out.py").read_text(), diff=True, replay=False)
+    assert "The patch removes global-batch-changed, warmup-share, shared-noise" in result.notices[-1]

@@ -51,11 +51,14 @@ def with_patch(workspace: Workspace, setups: Sequence[Setup], result: Result, co
                     kept[number] = proposal
                     break
                 reasons.setdefault(number, found)
-    notices = [f"No patch for {_named(faults[n])}: {reasons[n]}." for n in sorted(reasons) if n not in kept]
+    patch, after = trial.outcome(kept.values()) if kept else (None, result)
+    # One edit may remove a second finding, as the reference's batch brings back its warm-up.
+    passed = {check.name for check in after.checks if check.status == "passed"}
+    removed = [number for number, fault in enumerate(faults) if number in kept or (kept and fault.code in passed)]
+    notices = [f"No patch for {_named(faults[n])}: {reasons[n]}." for n in sorted(reasons) if n not in removed]
     if not kept:
         return _noticed(result, notices)
-    patch, after = trial.outcome(kept.values())
-    fixed = ", ".join(dict.fromkeys(faults[number].code for number in kept))
+    fixed = ", ".join(dict.fromkeys(faults[number].code for number in removed))
     summary = f"The patch removes {fixed}. A check of the patched copy found nothing new, and ended `{after.verdict}`."
     return dataclasses.replace(_noticed(result, [summary, *notices]), patch=patch)
 
