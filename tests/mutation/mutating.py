@@ -131,7 +131,7 @@ def _siblings(function: ast.expr) -> list[str]:
         # Any other bare name's sibling may not have been imported.
         return _SIBLINGS_OF[function.id] if function.id in ("min", "max", "any", "all") else []
     if isinstance(function, ast.Attribute) and function.lineno == function.end_lineno:
-        return [f"{ast.unparse(function.value)}.{name}" for name in _SIBLINGS_OF.get(function.attr, [])]
+        return [ast.unparse(ast.Attribute(function.value, name)) for name in _SIBLINGS_OF.get(function.attr, [])]
     return []
 
 

@@ -91,6 +91,11 @@ def test_numbers_flags_and_calls_are_changed():
     }
 
 
+def test_a_swapped_method_keeps_its_brackets():
+    (swap,) = mutations("y = (a < b).sum()", seed=0)
+    assert swap.applied("y = (a < b).sum()").startswith("y = (a < b).")
+
+
 @pytest.mark.parametrize(
     "source",
     [
