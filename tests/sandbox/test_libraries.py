@@ -116,6 +116,55 @@ def test_only_the_hubs_reading_calls_go_out(project, server):
     assert server.requests == [*asked, ("POST", "/the-scripts-own")]
 
 
+@pytest.mark.on("landlock")
+def test_no_request_changes_a_store_or_another_service(project, server):
+    """The test's server is the proxy for every other host."""
+    source = """
+        import asyncio, smtplib, sys, urllib.request
+        import aiohttp, fsspec, requests
+        url, proxy = sys.argv[1], {"http": sys.argv[1]}
+        async def put():
+            async with aiohttp.ClientSession(url) as session:
+                await session.put("/bucket/last.pt", data=b"new")
+        for action in (
+            lambda: requests.delete(url + "/bucket/last.pt"),
+            lambda: urllib.request.urlopen(urllib.request.Request(url + "/bucket/last.pt", b"new", method="PUT")),
+            lambda: asyncio.run(put()),
+            lambda: fsspec.filesystem("http").put_file(__file__, url + "/bucket/last.pt", method="post"),
+            lambda: requests.post("http://hooks.invalid/a-secret", proxies=proxy),
+            lambda: smtplib.SMTP().sendmail("me", "me", "done"),
+            lambda: requests.get("http://data.invalid/train.csv", proxies=proxy),
+            lambda: requests.post("http://judge.invalid/v1/chat/completions", proxies=proxy),
+            lambda: requests.post("http://trusted.invalid/score", proxies=proxy),
+        ):
+            try:
+                action()
+            except RuntimeError as error:
+                assert "a-secret" not in str(error)
+                print(str(error).rpartition("SAMERUN_TRUST=")[2])
+        """
+    output = project.run(source, server.url, env={"NO_PROXY": "127.0.0.1", "SAMERUN_TRUST": "trusted.invalid"})
+    assert output.split() == ["127.0.0.1"] * 4 + ["hooks.invalid", "smtplib"]
+    assert [path.split("/")[2] for _, path in server.requests] == ["data.invalid", "judge.invalid", "trusted.invalid"]
+
+
+@pytest.mark.on("namespace", "landlock")
+def test_no_program_changes_a_store_or_a_queue(project):
+    for name in ("aws", "git", "rsync", "sbatch", "scontrol"):
+        project.write(f"bin/{name}", f'#!/bin/sh\necho {name} "$@"\n').chmod(0o755)
+    refused = ["aws s3 sync . s3://b", "sh -c 'git -C . push'", "rsync -a . host:runs", "scontrol requeue 7"]
+    allowed = ["git rev-parse HEAD", "rsync -a a b", "scontrol show hostnames", "sbatch job"]
+    source = """
+        import subprocess, sys
+        for line in sys.argv[1:]:
+            done = subprocess.run(line, shell=True, capture_output=True, text=True)
+            print(done.stdout.strip() or done.stderr.partition(",")[0])
+        """
+    env = {"PATH": f"{project.folder}/bin:/usr/bin:/bin", "SAMERUN_TRUST": "sbatch"}
+    said = [f"samerun refused this call of {name}" for name in ("aws", "git", "rsync", "scontrol")]
+    assert project.run(source, *refused, *allowed, env=env).splitlines() == [*said, *allowed]
+
+
 @needs("pyarrow", "h5py", "cv2")
 @pytest.mark.on("landlock", "python")
 def test_other_native_writers(project):

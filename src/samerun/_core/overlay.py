@@ -58,6 +58,7 @@ class Layout:
         # TMPDIR for programs that could not write in the user's. Sockets go there, so its name is short.
         self.for_programs = self.temporary / "t"
         self.downloads = self.folder / "downloads"
+        self.gates = self.folder / "gates"
         self.plan = self.folder / "plan.json"
         self.mounts = self.folder / "mounts"
         self.mounted_files = self.mounts / "files"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 
 from samerun._agent.sandbox import temporary, tools
+from samerun._agent.sandbox.outgoing import clients
 from samerun._core.jobs import Sandbox
 from samerun._core.overlay import Layout, Level, Plan
 
@@ -24,7 +25,7 @@ class Unconfined(Exception):
 
 
 def confine(job: Sandbox, env: MutableMapping[str, str]) -> Plan:
-    """Nothing happens to a process that inherited its confinement. `env` gets what its children need."""
+    """A process that inherited its confinement keeps it. `env` gets what its children need."""
     layout = Layout(job.overlay)
     plan = layout.read_plan()
     if plan is None or not _is_confined(layout, plan, env):
@@ -34,6 +35,9 @@ def confine(job: Sandbox, env: MutableMapping[str, str]) -> Plan:
                 _follow(layout, plan, job)
             else:
                 layout.write_plan(plan := _begin(layout, job, env))
+        env.pop(MARK, None)
+    # Also for a process that has started itself again with the environment that it was first given.
+    if env.get(MARK) != str(layout.folder):
         env.update({**plan.variables, MARK: str(layout.folder)})
     return plan
 
@@ -90,7 +94,8 @@ def _begin(layout: Layout, job: Sandbox, env: Mapping[str, str]) -> Plan:
             failure = f"{CHOICE} is {level.value!r}, which this machine does not offer ({error.strerror})."
         else:
             writable = [*plan.direct, *plan.mounted]
-            return plan._replace(variables=tools.variables(env, writable, scratch / layout.for_programs.name))
+            variables = tools.variables(env, writable, scratch / layout.for_programs.name)
+            return plan._replace(variables=variables | clients.gated(layout.gates, env))
     raise Unconfined(failure)
 
 

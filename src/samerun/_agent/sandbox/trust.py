@@ -1,4 +1,4 @@
-"""What the user vouches for, on a machine whose kernel cannot protect their files."""
+"""What the user vouches for, where samerun cannot redirect it: a program, a library or a host."""
 
 from collections.abc import Mapping
 
@@ -13,4 +13,11 @@ def refusal(kind: str, name: str) -> str:
     return (
         f"samerun refused {kind} {name}, since on this machine it cannot keep that from changing your files. "
         f"If it changes none that you need, set {VARIABLE}={name}"
+    )
+
+
+def remote_refusal(what: str, name: str) -> str:
+    return (
+        f"samerun refused {what}, since a checked run must not change anything on another machine or service. "
+        f"If it changes nothing that you need, set {VARIABLE}={name}"
     )

@@ -1,1 +1,1 @@
-"""The typed, versioned record of a run. See docs/record-format.md."""
+"""The typed, versioned record of a run. See docs/reference/record-format.md."""

@@ -1,4 +1,4 @@
-"""Prints the rule reference, docs/rules.md, from the rules' own docstrings."""
+"""Prints the rule reference, docs/reference/rules.md, from the rules' own docstrings."""
 
 import re
 

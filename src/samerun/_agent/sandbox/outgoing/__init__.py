@@ -1,4 +1,4 @@
-"""Keep a checked script from reporting to a tracker or changing a hub. Only calls that are known to read go out."""
+"""Keep a checked script from changing a tracker, a hub or another service. Only what is known to read goes out."""
 
 from pathlib import Path
 
