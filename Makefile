@@ -26,7 +26,7 @@ lint: $(VENV)/ready
 	$(BIN)/lint-imports
 
 docs: $(VENV)/ready
-	$(BIN)/python -m samerun._driver.rules > docs/rules.md
+	$(BIN)/python -m samerun._driver.rules > docs/reference/rules.md
 
 bench: $(VENV)/ready
 	$(BIN)/python -m compileall -q src

@@ -10,7 +10,7 @@ from samerun.cli.app import COMMANDS, parse
 
 
 def test_the_rule_reference_is_up_to_date():
-    assert (ROOT / "docs/rules.md").read_text() == reference(), "run `make docs`"
+    assert (ROOT / "docs/reference/rules.md").read_text() == reference(), "run `make docs`"
 
 
 @pytest.mark.parametrize("code", explanations())

@@ -21,6 +21,13 @@ def obstacle(page, command):
     return None
 
 
+def expected_exits(page, command):
+    """The examples have their faults, and the project has none. A study may end undecided."""
+    if "# exits 1" in command or page in EXAMPLES:
+        return {1}
+    return {0, 1} if command.startswith("samerun trials") else {0}
+
+
 @pytest.fixture
 def project(tmp_path):
     shutil.copytree(Path(__file__).with_name("project"), tmp_path, dirs_exist_ok=True)
@@ -40,5 +47,4 @@ def test_its_commands_run(project, page):
         if not shutil.which(command.split()[0], path=env["PATH"]):
             pytest.skip(f"{command.split()[0]} is not installed")
         done = subprocess.run(["bash", "-c", command], cwd=project, env=env, capture_output=True, text=True)
-        # The examples have their faults, and the project has none.
-        assert done.returncode == ("examples/" in command), f"{command}\n{done.stdout}\n{done.stderr}"
+        assert done.returncode in expected_exits(page, command), f"{command}\n{done.stdout}\n{done.stderr}"
