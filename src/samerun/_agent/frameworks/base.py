@@ -94,6 +94,7 @@ class Framework:
     modeless_bases: tuple[str, ...] = ()
     # Attributes that it sets on modules for its own ends.
     bookkeeping: tuple[str, ...] = ()
+    # Base classes of its callbacks, in which the user may keep state of the training.
     callbacks: tuple[str, ...] = ()
     # As "package:Class": those that hold data, and those that count for a report. Neither holds state of the training.
     data_holders: tuple[str, ...] = ()
@@ -116,6 +117,7 @@ class Framework:
     hooks: ClassVar[Mapping[Part, tuple[str, ...]]] = {}
     arrivals: ClassVar[Mapping[str, tuple[int, ...]]] = {}
 
+    # Set in the sandbox, so that it sends nothing.
     offline_variables: ClassVar[Mapping[str, str]] = {}
 
     def drives(self, calling_modules: Collection[str]) -> bool:
@@ -126,7 +128,7 @@ class Framework:
 
     def inner_loader(self, loader: Any) -> tuple[Any, bool]:
         """Of one of `reading_ahead`: the `DataLoader` that it reads, and whether one rank does so for all."""
-        raise NotImplementedError
+        return loader, False
 
     def reduces_for_itself(self, callers: Collection[tuple[str, str]]) -> bool:
         """Whether a collective under these files and functions is no part of an evaluation."""
