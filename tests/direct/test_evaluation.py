@@ -1,7 +1,7 @@
 import pytest
 from direct.built import only_gap, report, status, trial
 
-from samerun._core.replay import Line, ModelCall
+from samerun._core.replay import PADDED_LOSS, Line, ModelCall
 from samerun._driver.compare import evaluation
 
 
@@ -58,3 +58,11 @@ def test_absence_needs_both_sides():
 
     assert status(outcome(report())) == "absent"
     assert status(outcome(printing("accuracy 0.5"))) == "unverified"
+
+
+@pytest.mark.parametrize("batch, expected", [((8, 16), "equal"), ((4, 8), "equal"), ((7, 14), "unverified")])
+def test_padding_is_excused_only_at_the_references_batch_size(batch, expected):
+    lead, own = printing("eval_loss 0.53"), printing("eval_loss 0.53")
+    lead.evaluation_batch, own.evaluation_batch, own.neutralised = (8, 8), batch, [PADDED_LOSS]
+    numbers = evaluation.Numbers(trial(lead, own, nudged=printing("eval_loss 9.00")))
+    assert status(evaluation.compare(numbers, list)) == expected

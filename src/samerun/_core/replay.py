@@ -291,6 +291,8 @@ class Report:
     sources: dict[str, list[int]] = field(default_factory=dict)
     model_calls: dict[str, ModelCall] = field(default_factory=dict)
     lines: list[Line] = field(default_factory=list)
+    # Where a framework pads an evaluation's last batch: one rank's batch, and all ranks' together.
+    evaluation_batch: tuple[int, int] | None = None
     inputs: list[Input] = field(default_factory=list)
     # Why no proof can rest on this run, and why no accusation can.
     obstacles: list[str] = field(default_factory=list)

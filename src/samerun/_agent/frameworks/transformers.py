@@ -137,6 +137,7 @@ def _unpadded_loss(
     """Trainer cuts the rows that pad a last batch from its predictions, but they are in that batch's mean loss."""
     loss, *rest = call(trainer, model, inputs, *args, **kwargs)
     accelerator, size = trainer.accelerator, trainer.args.eval_batch_size
+    evaluations.in_batches(size, accelerator.num_processes)
     real = accelerator.gradient_state.remainder if accelerator.gradient_state.end_of_dataloader else 0
     if loss is not None and accelerator.num_processes > 1 and real > 0 and real % size:
         # Every rank calls, since they may count their tokens together.

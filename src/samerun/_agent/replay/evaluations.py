@@ -88,6 +88,9 @@ class _Evaluations:
     def first_rows(self, batch: Any, size: int, kept: int) -> Any:
         return rebuilt(batch, lambda tensor: tensor[:kept] if tensor.shape[:1] == (size,) else tensor)
 
+    def in_batches(self, size: int, ranks: int) -> None:
+        stage.report.evaluation_batch = size, size * ranks
+
     def neutralised(self, what: str) -> None:
         stage.note(stage.report.neutralised, what)
 

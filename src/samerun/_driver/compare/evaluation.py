@@ -248,4 +248,17 @@ def _evaluations(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcom
         outcome.doubt = f"the candidate was not seen to report the reference's {_label(unsettled[0].field)}"
     elif not numbers.fields:
         outcome.absence = "nothing that either side prints, logs or writes comes from an evaluation"
+    elif is_padded:
+        outcome.doubt = _padding_doubt(trial)
     return outcome
+
+
+def _padding_doubt(trial: Trial) -> str:
+    """Padding is excused where it comes with the number of ranks, and not where it comes with another batch size."""
+    theirs, own = trial.lead[0].evaluation_batch, trial.candidate[0].evaluation_batch
+    if theirs is None or own is None or theirs[0] == own[0] or theirs[1] == own[1]:
+        return ""
+    return (
+        f"it agrees only without {PADDED_LOSS}, and a rank evaluates {own[0]:,} samples at a time here and "
+        f"{theirs[0]:,} on the reference; give both sides one evaluation batch size"
+    )
