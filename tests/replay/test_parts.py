@@ -269,7 +269,9 @@ SAME = {
         end="open(f'{rank}.txt', 'w').write('epoch 1')\nassert open(f'{rank}.txt').read() == 'epoch 1'",
     ),
     "augmentation, in workers": augmented(0.5).replace("sampler=sampler)", "sampler=sampler, num_workers=1)"),
-    "augmentation of a shard": augmented(0.5, sharded=True),
+    "augmentation of a shard, and a dry run": augmented(0.5, sharded=True).replace(
+        "for epoch in", "with torch.no_grad():\n    net(X)\nfor epoch in"
+    ),
     "an endless stream": stream("itertools.count(rank, world)", loop="for x, y in itertools.islice(loader, 10):"),
     "dropout and clipping in a last step that one side drops": program(
         dataset="dataset = TensorDataset(X[:49], Y[:49])", net=DROPOUT.format(0.2),

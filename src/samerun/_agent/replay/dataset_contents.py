@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from samerun._agent import frameworks
 from samerun._agent.loop.loaders import Fetch
 from samerun._agent.loop.signals import thread
 from samerun._agent.replay import stage
@@ -44,7 +45,7 @@ def take(number: int, loader: Any) -> None:
 
 def _read(number: int, loader: Any) -> None:
     dataset = loader.dataset
-    if type(dataset).__name__ == "IterableDatasetShard":
+    if type(dataset).__name__ in frameworks.every(lambda one: one.dataset_wrappers):
         dataset = dataset.dataset
     deadline = time.monotonic() + _SECONDS * (2 if stage.told.lead else 1)
     for key in range(_KEYS):

@@ -319,6 +319,9 @@ def _optimizer_built(optimizer: Optimizer) -> None:
 
 
 def install() -> None:
+    if stage.told.census:
+        # Both sides only read their data, at the same time, so no weights are there to compare.
+        return
     steps.forward_begins.connect(_forward)
     steps.optimizer_built.connect(_optimizer_built)
     batches.delivered.connect(_delivered)
