@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import shlex
+import string
 from collections.abc import Iterable, Iterator
 
 MARK = "***"
@@ -77,9 +78,16 @@ _SHAPES = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+# Every shape has one of these, at most `_LONGEST_LEAD` characters from its start. They are much quicker to look for.
+_SHAPE_HINT = re.compile(
+    r"_(?=[\w-]{16})|-(?=u)|-(?<=[a-z]-)(?=[\w-]{16})|://|\.com/|AIza|AKIA|ASIA|BEGIN|Bearer|dapi|eyJ|login|ya29"
+)
+_LONGEST_LEAD = 12
 _LONG_LITERAL = re.compile(r"""(["'])([A-Za-z0-9+_=-]{32,})\1""")
 
-_NAME = re.compile(r"(?<![\w.-])(?=[\w.-]*?(?i:key|token|pass|pw|secret|cred|auth|cookie|sig|pat))[\w.-]+", re.ASCII)
+_NAME_HINT = re.compile(rb"key|token|pass|pw|secret|cred|auth|cookie|sig|pat")
+_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_IN_NAMES = frozenset(string.ascii_letters + string.digits + "_.-")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SEPARATOR = re.compile(
     r"""
@@ -148,14 +156,29 @@ def _odds(name: str) -> _Odds:
 
 
 def _spans(text: str) -> Iterator[Span]:
-    for match in _SHAPES.finditer(text):
-        yield match.span(match.lastindex or 0)
-    position = 0
-    while name := _NAME.search(text, position):
+    yield from _shaped_secrets(text)
+    # One byte for each character, so that positions hold.
+    lowered, position = text.encode("ascii", "replace").lower(), 0
+    while hint := _NAME_HINT.search(lowered, position):
+        start = hint.start()
+        while start > position and text[start - 1] in _IN_NAMES:
+            start -= 1
+        name = _NAME.match(text, start)
+        assert name is not None
         position = name.end()
         if span := _named_secret(text, name):
             yield span
             position = span[1]
+
+
+def _shaped_secrets(text: str) -> Iterator[Span]:
+    position = 0
+    while hint := _SHAPE_HINT.search(text, position):
+        starts = range(max(position, hint.start() - _LONGEST_LEAD), hint.start() + 1)
+        match = next(filter(None, (_SHAPES.match(text, start) for start in starts)), None)
+        position = match.end() if match else hint.start() + 1
+        if match:
+            yield match.span(match.lastindex or 0)
 
 
 def _named_secret(text: str, name: re.Match[str]) -> Span | None:
