@@ -93,11 +93,12 @@ def test_a_head_outside_the_wrapper(observe):
     assert_names(result, "unsynced-gradients", "head = ")
 
 
-def test_mixup_is_unproven_and_not_accused(prove):
-    loss = """
-    share, other = np.random.beta(0.4, 0.4), torch.randperm(len(x))
-    out = model(share * x + (1 - share) * x[other])
-    loss = share * F.cross_entropy(out, y) + (1 - share) * F.cross_entropy(out, y[other])
+@pytest.mark.parametrize("partner", ["flip(0)", "roll(1, 0)"])
+def test_mixup_is_unproven_and_not_accused(prove, partner):
+    loss = f"""
+    share = np.random.beta(0.4, 0.4)
+    out = model(share * x + (1 - share) * x.{partner})
+    loss = share * F.cross_entropy(out, y) + (1 - share) * F.cross_entropy(out, y.{partner})
     """
     result = prove(seed=lines(PARTS["seed"], "np.random.seed(0)"), loss=loss)
     assert_clean(result)

@@ -88,7 +88,7 @@ class Diagnosis:
         if remedy := self._by_constants():
             return remedy
         if not self.plan.same_layout:
-            if couples_samples(self.traced.lead, self.traced.candidate):
+            if couples_samples(self.traced.lead, self.traced.candidate) or _pairs_rows(self.traced):
                 raise Unproven(f"{alignment.contradicted}, as under mixup; turn that off for the check")
             uniform = self.plan.dealt("uniform")
             if self.turn in uniform.still:
@@ -236,6 +236,20 @@ class Diagnosis:
             flat = self.experiment.until(self.turn, "ruling out the noise", flat_noise=True)
             if all(step.index != self.turn for step in flat.differing):
                 raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
+
+
+def _pairs_rows(traced: Trial) -> bool:
+    """Mixup often pairs a shuffled batch with its mirror image or its neighbours, which is a draw like any other."""
+    places = {"flip": "1", "roll": "2"}
+    return all(
+        any(
+            call.phase == "inputs"
+            and call.name in places
+            and call.scalars.get("dims", call.scalars.get(places[call.name], traced.plan.axis)) == traced.plan.axis
+            for call in side[0].calls
+        )
+        for side in (traced.lead, traced.candidate)
+    )
 
 
 def _is_near(caller: str, parted: str) -> bool:
