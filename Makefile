@@ -5,13 +5,17 @@ XLA_VENV := .venv-xla
 # Without these, importing torch_xla looks for a TPU, and may ask a cloud's metadata service.
 XLA_ON_CPU := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
 
-.PHONY: demo test test-quick lint docs bench test-manual test-xla
+.PHONY: demo test test-all test-quick lint docs bench test-manual test-xla
 
 demo: $(VENV)/ready
 	$(BIN)/samerun demo
 
 # Compiled first, because every checked process imports the recorder. Each worker keeps its own warm interpreters.
 test: $(VENV)/ready
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n auto --dist loadfile -m "not thorough"
+
+test-all: $(VENV)/ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n auto --dist loadfile
 

@@ -109,6 +109,7 @@ def test_accelerate_launch_starts_one_process_on_a_cpu_and_its_fix_two(check_scr
     assert result.candidate.processes == 2
 
 
+@pytest.mark.thorough
 def test_accelerate_launch_for_gpus_that_are_not_there(check_script):
     def check(variables):
         port = Port()

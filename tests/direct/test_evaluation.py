@@ -66,3 +66,12 @@ def test_padding_is_excused_only_at_the_references_batch_size(batch, expected):
     lead.evaluation_batch, own.evaluation_batch, own.neutralised = (8, 8), batch, [PADDED_LOSS]
     numbers = evaluation.Numbers(trial(lead, own, nudged=printing("eval_loss 9.00")))
     assert status(evaluation.compare(numbers, list)) == expected
+
+
+@pytest.mark.parametrize("line, expected", [("Epoch 1/1 ━━ {0}/{0} 9.1it/s", "equal"), ("best {0}", "unverified")])
+def test_a_line_that_the_rerun_lacks_is_in_doubt_unless_it_is_a_progress_bar(line, expected):
+    lead, own = printing("accuracy 0.53"), printing("accuracy 0.53")
+    lead.lines.append(Line(6, line.format(12), None))
+    own.lines.append(Line(6, line.format(6), None))
+    numbers = evaluation.Numbers(trial(lead, own, nudged=printing("accuracy 0.10")))
+    assert status(evaluation.compare(numbers, lambda: [lead])) == expected

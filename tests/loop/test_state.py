@@ -235,6 +235,7 @@ def test_wrappers_garbage_and_further_modules_rename_nothing(plain, tmp_path):
 
 
 @pytest.mark.parametrize("source", [LIGHTNING, TRAINER], ids=["lightning", "trainer"])
+@pytest.mark.thorough
 def test_a_callbacks_average(tmp_path, source):
     for look in looks(tmp_path, source):
         copies = {name: one for name, one in look.items() if one["kind"] == "copy"}

@@ -37,6 +37,7 @@ def test_a_script_is_proved_and_its_first_mutants_are_named(script, truth, warm_
     ],
     ids=["a value that is collected but not shown", "an evaluation that calls no model"],
 )
+@pytest.mark.thorough
 def test_a_lost_evaluation_is_named(script, old, new, warm_launcher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = [("train.py", SCRIPTS[script]), ("changed.py", SCRIPTS[script].replace(old, new))]

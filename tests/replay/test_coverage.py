@@ -4,6 +4,8 @@ import pytest
 from programs import BROADCAST_BY_HAND, PARTS, lines, program
 from verdicts import assert_clean, assert_names, assert_same, part
 
+pytestmark = pytest.mark.thorough
+
 SEQUENCES = """
 dataset = [({"tokens": torch.arange(2 + i % 7) * (i + 1) % 11 + 1}, Y[i]) for i in range(240)]
 def collate(samples):

@@ -4,6 +4,8 @@ import pytest
 from replay.generated import generate
 from verdicts import alarms, assert_same
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_correct_program_is_accused(check_script, seed):

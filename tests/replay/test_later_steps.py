@@ -97,6 +97,7 @@ def test_a_tie_by_storage_that_does_not_last(check_script):
     ],
     ids=["a constant", "a term on both sides", "a setting"],
 )  # fmt: skip
+@pytest.mark.thorough
 def test_a_change_for_one_epoch_of_a_skimmed_run(check_script, parts, code, line):
     assert_names(check_script(program(**LONG, **parts), **SKIMMED), code, line)
 

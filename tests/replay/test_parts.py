@@ -294,7 +294,15 @@ SAME = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(("source", "code", "line", "words"), DIFFERENT.values(), ids=DIFFERENT)
+def differences():
+    """All but the first of each code are further variants."""
+    codes = set()
+    for name, case in DIFFERENT.items():
+        yield pytest.param(*case, id=name, marks=[pytest.mark.thorough] * (case[1] in codes))
+        codes.add(case[1])
+
+
+@pytest.mark.parametrize(("source", "code", "line", "words"), list(differences()))
 def test_a_difference_is_named_with_both_values(check_script, source, code, line, words):
     assert words in assert_names(check_script(source), code, line).message
 

@@ -4,6 +4,8 @@ import pytest
 from programs import AVERAGE_BY_HAND, BROADCAST_BY_HAND, PARTS, lines
 from verdicts import assert_clean, assert_names, assert_same
 
+pytestmark = pytest.mark.thorough
+
 WORDS = """
 texts = [[f"w{{int(value * 4) % 23}}" for value in row.tolist()] for row in X]
 vocabulary = {{word: n for n, word in enumerate({order}({{word for text in texts for word in text}}))}}

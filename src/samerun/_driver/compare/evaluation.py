@@ -25,6 +25,7 @@ _TIME_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _TIME_AFTER = re.compile(r"\s*(m?s|sec(ond)?s?|min(ute)?s?|\w*/s(ec)?|[kmg]i?b)\b|:#", re.IGNORECASE)
+_BAR = re.compile(r"[━█]|it/s|s/it")
 _ROUNDING = 1e-4
 _LAST_DIGIT = 1.01
 # A call in fewer of the turns than this, or always on the same input, is no part of a training step.
@@ -158,7 +159,8 @@ class Numbers:
         self.fields = [field for field in fields if field in moved]
         # Spoiled evaluations may have ended the rerun, or kept it from a line such as "new best".
         evaluated = {turn for key in evaluations(lead) for turn in lead.model_calls[key].turns}
-        after_one = (field for field in fields if self.theirs[field].keys() <= evaluated)
+        # A progress bar's line changes with the clock, so a rerun that lacks it shows nothing.
+        after_one = (field for field in fields if self.theirs[field].keys() <= evaluated and not _BAR.search(field[0]))
         self.unknown = [field for field in after_one if rerun.get(field, {}).keys().isdisjoint(self.theirs[field])]
 
     def mismatches(self, fields: list[Field] | None = None) -> list[_Mismatch]:
