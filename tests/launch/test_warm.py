@@ -27,6 +27,7 @@ def bare_python(tmp_path_factory):
         "default_generator = types.SimpleNamespace(seed=lambda: None)\n"
     )
     (packages / "accelerate.py").write_text("import torch")
+    (packages / "datasets.py").write_text("import importlib.util as u; FOUND = bool(u.find_spec('optional'))")
     (packages / "lightning.py").write_text("import os; print('cannot load'); os._exit(3)")
     return str(folder / "bin/python")
 
@@ -218,3 +219,8 @@ def test_lightning_relaunches_a_warm_script(run, write, tmp_path):
         """,
     )
     assert "gathered [True, False]" in run(Command((sys.executable, script)), cwd=tmp_path).output(0)
+
+
+def test_an_optional_package_beside_the_script_is_found(run, write, bare_python):
+    write("optional.py", "")
+    assert run(Command((bare_python, write("train.py", "import datasets; print(datasets.FOUND)")))).output(0) == "True"

@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import ModuleType
+from types import ClassMethodDescriptorType, ModuleType
 from typing import Any
 
 from samerun._agent.hooks.imports import when_imported
@@ -62,6 +62,9 @@ requests: dict[str, Request] = {}
 _chains: dict[int, tuple[Call, Chain]] = {}
 _replaced: dict[int, Call] = {}
 _batches_open = 0
+# For the modules in `_indexed`, by a function's id: the namespaces and names that hold it.
+_aliases: dict[int, list[tuple[dict[str, Any], str]]] = {}
+_indexed: set[str] = set()
 
 
 def intercept(target: str, layer: Layer, handler: Handler) -> None:
@@ -110,6 +113,7 @@ def together() -> Iterator[None]:
 def _attach(owner: Any, name: str, current: Any, layer: Layer, handler: Handler) -> None:
     descriptor = type(current) if isinstance(current, staticmethod | classmethod) else None
     function = current.__func__ if descriptor else current
+    descriptor = classmethod if isinstance(current, ClassMethodDescriptorType) else descriptor
     inherited = isinstance(owner, type) and name not in vars(owner)
     if id(function) not in _chains or inherited:
         wrapper = _wrap(function)
@@ -150,14 +154,34 @@ def _keep_recognisable(function: Call, wrapper: Any) -> None:
         wrapper.__prepare_scriptable__ = lambda: function
 
 
+def index_aliases() -> None:
+    """In a warm parent. A fork that searched its modules itself would touch, and so copy, most of its memory."""
+    # A lazy module may have got new names since.
+    _indexed.clear()
+    _aliases.clear()
+    for name, names in _unindexed_modules():
+        _indexed.add(name)
+        for key, value in list(names.items()):
+            if callable(value):
+                _aliases.setdefault(id(value), []).append((names, key))
+
+
+def _unindexed_modules() -> Iterator[tuple[str, dict[str, Any]]]:
+    for name in sys.modules.keys() - _indexed:
+        module = sys.modules.get(name)
+        # samerun's own aliases are deliberate handles on the originals.
+        if issubclass(type(module), ModuleType) and name.partition(".")[0] != "samerun":
+            yield name, ModuleType.__getattribute__(module, "__dict__")
+
+
 def _rebind_aliases() -> None:
     if _batches_open or not _replaced:
         return
-    for name, module in list(sys.modules.items()):
-        # samerun's own aliases are deliberate handles on the originals.
-        if not issubclass(type(module), ModuleType) or name.partition(".")[0] == "samerun":
-            continue
-        names = ModuleType.__getattribute__(module, "__dict__")
+    for identity, wrapper in _replaced.items():
+        for names, key in _aliases.get(identity, ()):
+            if id(names.get(key)) == identity:
+                names[key] = wrapper
+    for _, names in _unindexed_modules():
         if not _replaced.keys().isdisjoint(map(id, list(names.values()))):
             names.update({key: _replaced[id(value)] for key, value in list(names.items()) if id(value) in _replaced})
     _replaced.clear()

@@ -17,6 +17,10 @@ def _execute(spec: importlib.machinery.ModuleSpec | None) -> None:
 def _start() -> None:
     # Loaded by path: this interpreter may have another samerun installed, or none.
     _execute(importlib.machinery.PathFinder.find_spec("samerun", [str(_HERE.parents[2])]))
+    from samerun._agent.warm_start import handover
+
+    handover.offer()
+
     from samerun._agent.start import start
 
     start()

@@ -4,6 +4,7 @@ import atexit
 import builtins
 import contextlib
 import ctypes
+import fcntl
 import gc
 import importlib
 import io
@@ -12,6 +13,7 @@ import runpy
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import TracebackType
@@ -19,54 +21,79 @@ from typing import Any, NoReturn
 
 from samerun._agent import start
 from samerun._agent.hooks import intercept
-from samerun._agent.warm_start.preload import Preloaded, is_single_threaded, shadows_loaded_module
+from samerun._agent.warm_start.preload import Preloaded, is_single_threaded
 from samerun._core.launch.leading_imports import FRAMEWORKS, library_of
-from samerun._core.launch.python_target import PythonTarget, python_target
-from samerun._core.launch.request import Request
+from samerun._core.launch.python_target import PythonTarget, is_spawned, python_target
+from samerun._core.launch.request import ADOPTER, SET_BY_IMPORTS, STARTED_COLD, Request
 
 _OWN_FOLDER = str(Path(__file__).parent) + os.sep
 
 
-def run(request: Request, preloaded: Preloaded) -> NoReturn:
-    _enter(request)
+def run(request: Request, descriptors: list[int], preloaded: Preloaded) -> NoReturn:
+    _enter(request, descriptors)
+    if not request.preload or not preloaded.suits(request.preload, request.env_at_import):
+        _start_cold(request)
+    if is_spawned(request.argv):
+        _become(request, ["-c", request.argv[-1]], "", preloaded)
+        _run_to_its_end(lambda: exec(request.argv[-2], vars(sys.modules["__main__"])))
     target = python_target(request.argv)
-    if target is None or not request.preload or not preloaded.suits(request.preload, request.env):
+    if target is None:
         _start_cold(request)
     folder = str(Path.cwd() if target.is_module else Path(target.name).resolve().parent)
-    if shadows_loaded_module(folder):
+    if preloaded.is_shadowed_by(folder):
+        # What it spawns has that folder too.
+        request.env.pop(ADOPTER, None)
         _start_cold(request)
-    env = {**request.env, **preloaded.variables_set_by_imports()}
+    _become(request, ["-m" if target.is_module else target.name, *target.arguments], folder, preloaded)
+    _watch_imports(request, preloaded)
+    run_main(target)
+
+
+def _enter(request: Request, descriptors: list[int]) -> None:
+    if request.log is None:
+        # Out of each other's way first, since one may have the number that another needs.
+        beyond = max(request.descriptors, default=0) + 1
+        moved = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, beyond) for descriptor in descriptors]
+        for descriptor in descriptors:
+            os.close(descriptor)
+        for descriptor, number in zip(moved, request.descriptors, strict=True):
+            os.dup2(descriptor, number)
+            os.close(descriptor)
+    else:
+        log = os.open(request.log, os.O_WRONLY | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+    os.chdir(request.cwd)
+
+
+def _become(request: Request, argv: list[str], folder: str, preloaded: Preloaded) -> None:
+    imported = preloaded.variables_set_by_imports()
+    env = {**request.env, **imported, **({SET_BY_IMPORTS: " ".join(imported)} if ADOPTER in request.env else {})}
     os.environ.clear()
     os.environ.update(env)
-    sys.orig_argv = list(request.argv)
-    sys.argv = ["-m" if target.is_module else target.name, *target.arguments]
+    sys.orig_argv, sys.argv = list(request.argv), argv
     _forget_the_parent()
     with intercept.together():
         start.start()
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, folder)
-    _watch_imports(request, preloaded)
-    run_main(target)
-
-
-def _enter(request: Request) -> None:
-    log = os.open(request.log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    os.close(log)
-    os.chdir(request.cwd)
 
 
 def _start_cold(request: Request) -> NoReturn:
     # The kernel confines only a lone thread. A parent with more has preloaded for a Python, which confines itself.
     if is_single_threaded() or not request.preload:
         start.prepare(request.argv, request.env)
+    if ADOPTER in request.env:
+        request.env[STARTED_COLD] = str(os.getpid())
     _execute_cold(request)
 
 
 def _start_again_cold(request: Request) -> NoReturn:
-    if os.path.samestat(os.fstat(1), Path(request.log).stat()):
+    if request.log and os.path.samestat(os.fstat(1), Path(request.log).stat()):
         os.ftruncate(1, 0)
+    # The processes that it spawns will prepare in the same way.
+    request.env.pop(ADOPTER, None)
     os.chdir(request.cwd)
     _execute_cold(request)
 
@@ -101,7 +128,7 @@ def _watch_imports(request: Request, preloaded: Preloaded) -> None:
 
     The source shows most such scripts beforehand. This catches those that do it through a call.
     """
-    awaited = {library_of(target) for target in request.preload} & {"numpy", "torch", *FRAMEWORKS}
+    awaited = {library_of(target) for target in request.preload} & {"numpy", "torch", *FRAMEWORKS} & sys.modules.keys()
     env, path, pid = dict(os.environ), set(sys.path), os.getpid()
     plain_import = builtins.__import__
 
@@ -123,12 +150,15 @@ def _watch_imports(request: Request, preloaded: Preloaded) -> None:
 
 
 def run_main(target: PythonTarget) -> NoReturn:
+    if target.is_module:
+        _run_to_its_end(lambda: runpy._run_module_as_main(target.name))  # type: ignore[attr-defined]
+    _run_to_its_end(lambda: _run_script(str(Path.cwd() / target.name)))
+
+
+def _run_to_its_end(main: Callable[[], object]) -> NoReturn:
     code = 0
     try:
-        if target.is_module:
-            runpy._run_module_as_main(target.name)  # type: ignore[attr-defined]
-        else:
-            _run_script(str(Path.cwd() / target.name))
+        main()
     except SystemExit as request:
         code = _exit_code(request)
     except BaseException as error:

@@ -23,7 +23,7 @@ def main() -> NoReturn:
     _end_with(lifeline)
     preloaded = Preloaded()
     while received := receive(requests):
-        request, channel = received
+        request, channel, descriptors = received
         start.import_ahead(request.env)
         preloaded.load(request.preload)
         _reap(os.WNOHANG)
@@ -31,15 +31,16 @@ def main() -> NoReturn:
             requests.close()
             os.close(lifeline)
             signal.signal(signal.SIGIO, signal.SIG_DFL)
-            _serve(request, channel, preloaded)
-        os.close(channel)
+            _serve(request, channel, descriptors, preloaded)
+        for descriptor in (channel, *descriptors):
+            os.close(descriptor)
     _leave()
 
 
-def _serve(request: Request, channel: int, preloaded: Preloaded) -> NoReturn:
+def _serve(request: Request, channel: int, descriptors: list[int], preloaded: Preloaded) -> NoReturn:
     try:
-        supervisor.fork_kept(channel)
-        child.run(request, preloaded)
+        supervisor.fork_kept(channel, descriptors)
+        child.run(request, descriptors, preloaded)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -2,21 +2,42 @@
 
 import collections
 import contextlib
+import functools
 import gc
-import importlib
+import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from samerun._agent.hooks.intercept import index_aliases
+from samerun._core.launch.leading_imports import AS_MAIN, imported_by
 from samerun._core.launch.request import DIFFER_BY_RUN, matters_at_import
 
 # These start threads or claim a device when they are imported, and neither survives a fork.
 _UNFORKABLE = ("deepspeed", "jax", "tensorflow", "torch_xla")
-_CHECK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
+# Frameworks ask at import whether there is a GPU, and torch's usual way to answer starts the driver. Arrow, which comes
+# with pandas and datasets, would start a thread.
+_WHILE_IMPORTING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
+
+
+class _Absent:
+    """The last finder, which so hears of the optional packages that libraries look for in vain."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        self.names.add(name)
+
+    def __enter__(self) -> None:
+        sys.meta_path.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        sys.meta_path.remove(self)
 
 
 class Preloaded:
@@ -25,6 +46,7 @@ class Preloaded:
         self._read: set[str] = set()
         self._tried: set[str] = set()
         self._failed: set[str] = set()
+        self._absent = _Absent()
 
     def load(self, targets: Iterable[str]) -> None:
         new = [target for target in targets if target not in self._tried]
@@ -32,12 +54,14 @@ class Preloaded:
             return
         self._tried.update(new)
         gc.disable()
-        with _cuda_left_alone(), _noting_reads(self._read):
+        with _kept_forkable(), _noting_reads(self._read), self._absent:
             for target in new:
                 try:
-                    _import(target)
+                    with _gpus_counted_in_a_fork():
+                        _import(target)
                 except (Exception, SystemExit):
                     self._failed.add(target)
+        index_aliases()
         # Otherwise each child's first collection would walk, and so copy, the whole heap.
         gc.freeze()
         gc.enable()
@@ -53,6 +77,19 @@ class Preloaded:
             and not (cuda and cuda._is_in_bad_fork())
         )
 
+    def is_shadowed_by(self, folder: str) -> bool:
+        """Whether a fresh process, with `folder` first on its path, would import other code than this one holds."""
+        try:
+            names = {entry.name.partition(".")[0] for entry in Path(folder).iterdir()}
+        except OSError:
+            return False
+        for name in names & ((sys.modules.keys() | self._absent.names) - {"__main__", "samerun"}):
+            spec = PathFinder.find_spec(name, [folder])
+            loaded = getattr(sys.modules[name], "__file__", spec and spec.origin) if name in sys.modules else None
+            if spec and spec.origin and spec.origin != loaded:
+                return True
+        return False
+
     def depends_on_change(self, before: Mapping[str, str], after: Mapping[str, str]) -> bool:
         changed = {name for name, _ in before.items() ^ after.items()}
         return any(name in self._read or matters_at_import(name) for name in changed - DIFFER_BY_RUN)
@@ -66,40 +103,53 @@ def is_single_threaded() -> bool:
     return max(len(threading.enumerate()), len(list(Path("/proc/self/task").glob("*")))) == 1
 
 
-def shadows_loaded_module(folder: str) -> bool:
-    """Whether a fresh process, with `folder` first on its path, would import other code than this one holds."""
-    try:
-        names = {entry.name.partition(".")[0] for entry in Path(folder).iterdir()}
-    except OSError:
-        return False
-    for name in names & (sys.modules.keys() - {"__main__", "samerun"}):
-        spec = PathFinder.find_spec(name, [folder])
-        if spec and spec.origin and spec.origin != getattr(sys.modules[name], "__file__", spec.origin):
-            return True
-    return False
-
-
 def _import(target: str) -> None:
     module, _, name = target.partition(":")
     if module == "?":
         with contextlib.suppress(ImportError):
-            importlib.import_module(name)
+            _import(name)
+    elif name == AS_MAIN:
+        spec = importlib.util.find_spec(module)
+        for wanted in imported_by(Path(spec.origin)) if spec and spec.origin else ():
+            _import(f"?:{wanted}")
     else:
         __import__(module, fromlist=[name] if name else [])
 
 
 @contextlib.contextmanager
-def _cuda_left_alone() -> Iterator[None]:
-    """Frameworks ask at import whether there is a GPU, and torch's usual way to answer starts the driver."""
-    before = os.environ.get(_CHECK_WITHOUT_CUDA)
-    os.environ[_CHECK_WITHOUT_CUDA] = "1"
+def _kept_forkable() -> Iterator[None]:
+    before = {name: os.environ[name] for name in _WHILE_IMPORTING if name in os.environ}
+    os.environ.update(_WHILE_IMPORTING)
     try:
         yield
     finally:
-        if before is None:
-            del os.environ[_CHECK_WITHOUT_CUDA]
-        else:
-            os.environ[_CHECK_WITHOUT_CUDA] = before
+        for name in _WHILE_IMPORTING:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _gpus_counted_in_a_fork() -> Iterator[None]:
+    """With no driver to ask, torch counts them in a way after which it refuses CUDA and its seeds in any fork."""
+    native = getattr(sys.modules.get("torch"), "_C", None)
+    if (count := getattr(native, "_cuda_getDeviceCount", None)) is None:
+        yield
+        return
+    vars(native)["_cuda_getDeviceCount"] = functools.partial(_in_a_fork, count)
+    try:
+        yield
+    finally:
+        vars(native)["_cuda_getDeviceCount"] = count
+
+
+@functools.cache
+def _in_a_fork(count: Callable[[], int]) -> int:
+    if not (child := os.fork()):
+        try:
+            os._exit(count())
+        finally:
+            os._exit(0)
+    return max(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 0)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """The small process above each started one, which kills all that is below it once samerun lets go.
 
 samerun lets go by closing the channel, which the kernel also does when samerun is killed. The supervisor
-writes lines of "NAME NUMBER" to it: `supervisor` and `child` (process ids), `exit`, and at last `cpu`.
+writes lines of "NAME NUMBER" to it: `supervisor` and `child` (process ids), `exit`, and at last `cpu`. Each byte
+that it reads there is a signal for the child.
 """
 
 import contextlib
@@ -18,8 +19,8 @@ from samerun._core.launch.process_tree import descendants
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def fork_kept(channel: int) -> None:
-    """Become a supervisor. Returns only in the process that it keeps."""
+def fork_kept(channel: int, descriptors: list[int]) -> None:
+    """Become a supervisor. Returns only in the process that it keeps, which alone has the `descriptors` then."""
     # Told before looking: if samerun has let go without seeing this line, nothing starts.
     _tell(channel, "supervisor", os.getpid())
     if _readable([channel], 0):
@@ -29,6 +30,8 @@ def fork_kept(channel: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     child = os.fork()
     if child:
+        for descriptor in descriptors:
+            os.close(descriptor)
         _keep(channel, child)
     os.close(channel)
     os.setsid()
@@ -55,7 +58,14 @@ def _watch(channel: int, child: int) -> None:
     for number in (signal.SIGCHLD, *ending):
         signal.signal(number, lambda *_: None)
     while _reap(channel, child):
-        if channel in _readable([channel, woken], None) or ending.intersection(os.read(woken, 4096)):
+        if channel not in _readable([channel, woken], None):
+            if ending.intersection(os.read(woken, 4096)):
+                return
+        elif numbers := os.read(channel, 64):
+            for sent in numbers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(child, sent)
+        else:
             return
 
 

@@ -9,14 +9,27 @@ from samerun._core.launch.python_target import PythonTarget
 # Each with the other frameworks that it imports, so that scripts which differ only in those share a parent.
 FRAMEWORKS = {
     "accelerate": (),
+    "datasets": ("pandas",),
+    "diffusers": (),
+    "evaluate": ("datasets", "pandas"),
     "lightning": ("torchmetrics",),
     "lightning_fabric": (),
+    "pandas": (),
+    "peft": ("accelerate", "transformers"),
     "pytorch_lightning": ("torchmetrics",),
+    "scipy": (),
+    "sentence_transformers": ("accelerate", "transformers"),
+    "sklearn": ("scipy",),
+    "timm": ("torchvision",),
+    "torch_geometric": (),
     "torchmetrics": (),
     "torchvision": (),
     "transformers": ("accelerate",),
+    "trl": ("accelerate", "transformers"),
 }
-_LIBRARIES = {"numpy", "torch", *FRAMEWORKS}
+# In the place of a name: the installed module is not imported, since it is to be run, but all that it imports is.
+AS_MAIN = "__main__"
+_LIBRARIES = {"functorch", "numpy", "torch", *FRAMEWORKS}
 # torch imports these when the first optimizer, loader or DDP model is used. "?" allows for versions without one.
 _TORCH = (
     "torch",
@@ -36,7 +49,8 @@ def preloads(target: PythonTarget, cwd: Path, python_path: Sequence[str]) -> lis
     script = (cwd / target.name).resolve()
     scan = _Scan([cwd if target.is_module else script.parent, *(cwd / entry for entry in python_path)])
     if target.is_module:
-        scan.follow(f"{target.name}.__main__", scan.roots)
+        if not scan.follow(f"{target.name}.__main__", scan.roots) and library_of(target.name) in _LIBRARIES:
+            scan.found.append(f"{target.name}:{AS_MAIN}")
     elif script.suffix != ".pyc":
         scan.read(script)
     found = list(dict.fromkeys(scan.found))
@@ -45,8 +59,16 @@ def preloads(target: PythonTarget, cwd: Path, python_path: Sequence[str]) -> lis
     return []
 
 
+def imported_by(file: Path) -> list[str]:
+    """In its functions too, where a library's script puts its imports to keep `--help` quick."""
+    nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    statements = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    absolute = (target for node in statements if not getattr(node, "level", 0) for target in _targets(node))
+    return [] if any(map(_sets_variable, nodes)) else [name for name in absolute if library_of(name) in _LIBRARIES]
+
+
 def library_of(target: str) -> str:
-    return target.partition(":")[0].partition(".")[0]
+    return target.removeprefix("?:").partition(":")[0].partition(".")[0]
 
 
 class _Scan:
@@ -71,6 +93,9 @@ class _Scan:
                 return
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._take(statement, file)
+            elif isinstance(statement, ast.Try) and isinstance(first := statement.body[0], ast.Import | ast.ImportFrom):
+                self._take(first, file, "?:")
+                self._look_inside(statement)
             else:
                 self._look_inside(statement)
 
@@ -86,7 +111,7 @@ class _Scan:
                 return True
         return False
 
-    def _take(self, statement: ast.Import | ast.ImportFrom, file: Path) -> None:
+    def _take(self, statement: ast.Import | ast.ImportFrom, file: Path, prefix: str = "") -> None:
         level = statement.level if isinstance(statement, ast.ImportFrom) else 0
         roots = file.parents[level - 1 : level] if level else self.roots
         for target in _targets(statement):
@@ -94,7 +119,7 @@ class _Scan:
             if self.follow(dotted, roots) or level or dotted.startswith(_NEVER):
                 continue
             if library_of(target) in _LIBRARIES:
-                self.found.append(target.removesuffix(":*"))
+                self.found.append(prefix + target.removesuffix(":*"))
 
     def _look_inside(self, statement: ast.stmt) -> None:
         runs_now = not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)

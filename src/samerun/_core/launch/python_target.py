@@ -27,3 +27,8 @@ def python_target(argv: Sequence[str]) -> PythonTarget | None:
     if rest and not rest[0].startswith("-"):
         return PythonTarget(rest[0], False, rest[1:])
     return None
+
+
+def is_spawned(argv: Sequence[str]) -> bool:
+    """Whether `multiprocessing` has started it. That passes on -B, which a variable may have set."""
+    return [word for word in argv[1:-2] if word != "-B"] == ["-c"] and argv[-1] == "--multiprocessing-fork"

@@ -24,13 +24,13 @@ class Process:
         self._submit = submit
         self._stopping = False
         self._waiting_cpu = self._tree_cpu = 0.0
-        self.log = Path(request.log)
+        self.log = Path(request.log or os.devnull)
         self._send(request)
 
     def _send(self, request: Request) -> None:
-        self._request = request
-        self._parent, self._channel = self._submit(request)
-        self._parent_cpu_before = _cpu_seconds(self._parent.process.pid, waited_for=False)
+        self.request = request
+        self.parent, self._channel = self._submit(request)
+        self._parent_cpu_before = _cpu_seconds(self.parent.process.pid, waited_for=False)
         self._channel.setblocking(False)
         self._received = b""
         self._told: dict[bytes, float] = {}
@@ -54,9 +54,16 @@ class Process:
             self._tree_cpu = max(self._tree_cpu, sum(map(_cpu_seconds, [int(self._told[b"supervisor"]), *pids])))
         else:
             # A process whose parent is still importing is not idle.
-            spent = _cpu_seconds(self._parent.process.pid, waited_for=False) - self._parent_cpu_before
+            spent = _cpu_seconds(self.parent.process.pid, waited_for=False) - self._parent_cpu_before
             self._waiting_cpu = max(self._waiting_cpu, spent)
         return self._waiting_cpu + self._tree_cpu
+
+    def fileno(self) -> int:
+        """Readable when there is news."""
+        return self._channel.fileno()
+
+    def send_signals(self, numbers: bytes) -> None:
+        self._channel.send(numbers)
 
     def let_go(self) -> None:
         """The supervisor then kills everything below it."""
@@ -93,9 +100,9 @@ class Process:
             with contextlib.suppress(OSError):
                 os.killpg(int(self._told[b"child"]), signal.SIGKILL)
         elif b"supervisor" not in self._told and not self._stopping:
-            if self._request.preload:
+            if self.request.preload:
                 # The parent died importing. A cold start either works or shows the user why.
-                self._send(dataclasses.replace(self._request, preload=[]))
+                self._send(dataclasses.replace(self.request, preload=[]))
             else:
                 self.log.write_text("samerun's launching process ended before it could start this command\n")
 

@@ -34,6 +34,13 @@ def asked_processes(command: Command) -> int | None:
     return None if command.processes else _asked(command.argv, command)
 
 
+def is_launcher(argv: Sequence[str]) -> bool:
+    """Of a Python with its script or module."""
+    target = python_target(argv)
+    name = target and (_MODULES.get(target.name) if target.is_module else Path(target.name).name)
+    return name in _MODULES.values()
+
+
 def _asked(argv: Sequence[str], command: Command) -> int | None:
     if not argv:
         return None
