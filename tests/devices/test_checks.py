@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from programs import program
 from verdicts import assert_same, marked_line
 
 from samerun._core.errors import SamerunError
@@ -87,3 +88,17 @@ def test_a_missing_device_exits_2_and_says_what_to_install(tmp_path):
         text=True,
     )
     assert ran.returncode == 2 and "pip install torch" in " ".join(ran.stderr.split())
+
+
+def test_a_script_that_asks_before_it_needs_a_gpu_is_judged_on_its_gpu_branch(check_script):
+    group = 'on_gpu = torch.cuda.is_available()\ndist.init_process_group("nccl")'
+    result = check_script(program(group=group, wrap="model = DDP(net.cuda(), device_ids=[rank]) if on_gpu else net"))
+    assert_same(result)
+    assert "the nccl backend, train.py:" in result.notices[0]
+
+
+def test_a_script_that_insists_on_a_gpu_under_torchrun(check_script):
+    source = program(group='assert torch.cuda.is_available(), "this needs a GPU"\ndist.init_process_group("nccl")')
+    launch = "PYTHON -m torch.distributed.run --standalone --nproc-per-node {} train.py"
+    result = check_script(source, reference=launch.format(1), candidate=launch.format(2), replay=False)
+    assert result.candidate.steps == 20 and "a stand-in took their place" in result.notices[0]

@@ -1,8 +1,6 @@
 """Groups, wrappers and SyncBatchNorm, with real ranks."""
 
 import copy
-import json
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,7 +9,7 @@ from torch import nn
 
 from samerun._core.jobs import Job, StandIn
 
-JOB = Job(stand_in=StandIn(gpus=2, marker="marker.json"))
+JOB = Job(stand_in=StandIn(gpus=2))
 
 
 @isolated(JOB, ranks=2)
@@ -19,7 +17,6 @@ def test_nccl_collectives_and_ddp():
     device = torch.device("cuda", rank())
     join_world("nccl", device_id=device)
     dist.barrier(device_ids=[rank()])
-    assert json.loads(Path("marker.json").read_text())["asked_for"] == "the nccl backend"
     mine = torch.full((3,), float(rank()), device=device)
     stacked, share = torch.empty(2, 3, device=device), torch.empty(3, device=device)
     dist.all_gather_into_tensor(stacked, mine)
@@ -102,5 +99,3 @@ def test_sync_batch_norm_equals_one_whole_batch():
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.SyncBatchNorm(2)))
     model(torch.randn(4, 2) + rank()).exp().sum().backward()
     assert torch.equal(*from_every_rank(model.module[1].running_var))
-    assert json.loads(Path("marker.json").read_text())["asked_for"] == "SyncBatchNorm"
-    assert not torch.cuda.is_available()

@@ -1,8 +1,6 @@
 """Lightning, Accelerate and Trainer, told to use GPUs."""
 
-import json
 import os
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,7 +9,7 @@ from torch import nn
 
 from samerun._core.jobs import Job, StandIn
 
-JOB = Job(stand_in=StandIn(gpus=2, marker="marker.json"))
+JOB = Job(stand_in=StandIn(gpus=2))
 
 
 @isolated(JOB, ranks=2, imports=["lightning"])
@@ -47,7 +45,6 @@ def test_lightning_on_two_gpus():
     names, dtypes, masks, means = zip(*from_every_rank(seen[-1]), strict=True)
     assert names == ("cuda:0", "cuda:1") and dtypes == (torch.bfloat16,) * 2
     assert masks[0] != masks[1] and means[0] == means[1]
-    assert json.loads(Path("marker.json").read_text())["asked_for"] == "accelerator='gpu'"
 
     dist.destroy_process_group()
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -91,7 +88,6 @@ def test_trainer_with_gpu_flags():
     last = train(bf16=True, tf32=True)
     indices, dtypes, masks = zip(*from_every_rank(last), strict=True)
     assert indices == (0, 1) and dtypes == (torch.bfloat16,) * 2 and masks[0] != masks[1]
-    assert json.loads(Path("marker.json").read_text())["asked_for"] == "TrainingArguments(bf16=True)"
     assert train("out/checkpoint-1", bf16=True) == last
     assert train(fp16=True)[0] == rank()
 
@@ -109,10 +105,17 @@ def test_pretrained_model_loaded_onto_a_gpu():
 
 
 @isolated(JOB)
-def test_accelerator_made_before_the_first_request():
+def test_accelerate_takes_the_gpu():
     import accelerate
 
     accelerator = accelerate.Accelerator(mixed_precision="fp16")
-    assert not Path("marker.json").exists()
-    model, loader = accelerator.prepare(nn.Linear(2, 2).cuda(), torch.utils.data.DataLoader(torch.ones(4, 2)))
+    model, loader = accelerator.prepare(nn.Linear(2, 2), torch.utils.data.DataLoader(torch.ones(4, 2)))
     assert model.weight.is_cuda and next(iter(loader)).is_cuda
+
+
+@isolated(JOB, imports=["lightning"])
+def test_a_strategy_that_names_its_accelerator():
+    import lightning
+
+    trainer = lightning.Trainer(strategy=lightning.pytorch.strategies.DDPStrategy(accelerator="gpu"), devices=2)
+    assert (trainer.num_devices, torch.ones(1, device=trainer.strategy.parallel_devices[1]).device.index) == (2, 1)

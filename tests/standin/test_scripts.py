@@ -56,7 +56,7 @@ if __name__ == "__main__":
 def check_spawning(folder, gpus, method, variables, *args):
     script = folder / "train.py"
     script.write_text(SPAWNING.replace("METHOD", repr(method)))
-    job = Job(stand_in=StandIn(gpus, str(folder / "marker.json"), eager=True))
+    job = Job(stand_in=StandIn(gpus))
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     base = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, **variables}
     environment = jobs.environment(job, base)
@@ -65,7 +65,6 @@ def check_spawning(folder, gpus, method, variables, *args):
     ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(gpus)]
     assert all(rank["weights"] == ranks[0]["weights"] for rank in ranks)
     assert sum(ranks[0]["losses"][-2:]) < sum(ranks[0]["losses"][:2]) / 2
-    assert json.loads((folder / "marker.json").read_text())["file"] == str(script)
 
 
 def test_script_that_starts_a_process_for_each_gpu(tmp_path):

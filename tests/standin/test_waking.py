@@ -1,6 +1,7 @@
-"""What turns the stand-in on, and what must not."""
+"""What asks for the stand-in while it is off, what must not, and who sees it when it is on."""
 
 import copy
+import importlib
 import json
 import os
 import pickle
@@ -17,8 +18,8 @@ from samerun._agent.emulation import gpu
 from samerun._core.errors import SamerunError
 from samerun._core.jobs import Job, StandIn
 
-JOB = Job(stand_in=StandIn(gpus=4, marker="marker.json", hint="hint.json"))
-EAGER = Job(stand_in=StandIn(gpus=4, marker="marker.json", eager=True))
+OFF = Job(stand_in=StandIn(gpus=4, on=False, marker="marker.json"))
+ON = Job(stand_in=StandIn(gpus=4))
 MARKER = Path("marker.json")
 
 
@@ -76,23 +77,29 @@ REQUESTS = {
 
 
 @pytest.mark.parametrize("name", REQUESTS)
-@isolated(JOB)
-def test_first_request_turns_it_on(name):
+@isolated(ON)
+def test_a_request_gets_its_gpu(name):
     request, index = REQUESTS[name]
-    assert not torch.cuda.is_available()
     tensor = request()
     assert (tensor.device, (tensor * 2).is_cuda, tensor.get_device()) == (torch.device("cuda", index), True, index)
-    assert (torch.cuda.is_available(), torch.cuda.device_count()) == (True, 4)
-    assert json.loads(MARKER.read_text())["file"] == __file__
 
 
-@isolated(JOB)
+@pytest.mark.parametrize("name", REQUESTS)
+@isolated(OFF)
+def test_while_it_is_off_a_request_is_only_noted(name):
+    with pytest.raises((AssertionError, AttributeError, RuntimeError, TypeError, ValueError)):
+        REQUESTS[name][0]()
+    assert json.loads(MARKER.read_text())["file"] == __file__ and not torch.cuda.is_available()
+
+
+@isolated(OFF)
 def test_marker_keeps_the_first_request_and_its_line():
     Path("elsewhere").mkdir()
     os.chdir("elsewhere")
     line = sys._getframe().f_lineno + 1
-    nn.Linear(1, 1).to("cuda:3")
-    torch.cuda.synchronize()
+    for request in (lambda: nn.Linear(1, 1).to("cuda:3"), torch.cuda.synchronize):
+        with pytest.raises((AssertionError, RuntimeError)):
+            request()
     marker = json.loads(("../" / MARKER).read_text())
     assert marker == {"asked_for": ".to('cuda:3')", "file": __file__, "line": line}
 
@@ -119,9 +126,9 @@ def train_with_fallback():
 
 
 @isolated()
-def test_dormant_run_is_bit_identical():
+def test_a_run_with_it_off_is_bit_identical():
     plain = train_with_fallback()
-    gpu.install(JOB.stand_in)
+    gpu.install(OFF.stand_in)
     assert all(map(torch.equal, plain, train_with_fallback()))
     assert not torch.overrides._get_current_function_mode_stack()
     assert not list(Path().glob("*.json"))
@@ -131,8 +138,8 @@ def shifted(x):
     return x.to(torch.float64) + torch.ones(2, device=x.device) + x.new_zeros(2)
 
 
-@isolated(JOB)
-def test_dormant_wrappers_leave_pytorch_whole():
+@isolated(OFF)
+def test_its_wrappers_leave_pytorch_whole():
     x = torch.ones(2)
     for function in (torch.jit.script(shifted), torch.compile(shifted, backend="eager", fullgraph=True)):
         assert function(x).tolist() == [2, 2]
@@ -145,27 +152,34 @@ def test_dormant_wrappers_leave_pytorch_whole():
     assert not torch.cuda.is_available()
 
 
-@isolated(JOB)
-def test_library_feeling_for_a_gpu_finds_none():
-    Path("site-packages").mkdir()
-    Path("site-packages/feeler.py").write_text(
-        "import torch\n"
-        "try:\n    torch.zeros(1, device='cuda')\n    FOUND = True\nexcept Exception:\n    FOUND = False\n"
-        "def name():\n    return torch.cuda.get_device_name()\n"
-        "def view(x):\n    return torch.cuda.is_available(), x.is_cuda, x.device.type, torch.ones(1, device=x.device)\n"
-    )
+def installed(name, source):
+    Path("site-packages").mkdir(exist_ok=True)
+    Path(f"site-packages/{name}.py").write_text(f"import torch\n{source}")
     sys.path.append(str(Path("site-packages").resolve()))
-    import feeler
+    importlib.invalidate_caches()
+    return importlib.import_module(name)
 
+
+@isolated(OFF)
+def test_a_library_that_feels_for_a_gpu_asks_for_none():
+    source = (
+        "try:\n    torch.zeros(1, device='cuda')\nexcept Exception:\n    name = lambda: torch.cuda.get_device_name()"
+    )
     with pytest.raises((AssertionError, RuntimeError)):
-        feeler.name()
-    assert not feeler.FOUND and not MARKER.exists()
-    *view, made = feeler.view(torch.ones(1).cuda(2))
-    assert view == [False, False, "cpu"] and made.device.index == 2
+        installed("feeler", source).name()
+    assert not MARKER.exists()
 
 
-@isolated(JOB)
-def test_turning_on_inside_other_modes_and_threads():
+@isolated(ON)
+def test_libraries_see_what_the_script_sees_unless_they_would_start_kernels():
+    source = "AT_IMPORT = torch.cuda.is_available()\nview = lambda x: (torch.cuda.is_available(), x.device.type)\n"
+    plain, with_kernels = installed("plain", source), installed("with_kernels", source + "triton = None")
+    x = torch.ones(1).cuda(2)
+    assert (plain.AT_IMPORT, plain.view(x), with_kernels.view(x)) == (False, (True, "cuda"), (True, "cpu"))
+
+
+@isolated(ON)
+def test_inside_other_modes_and_threads():
     class Counting(torch.overrides.TorchFunctionMode):
         calls = 0
 
@@ -185,27 +199,24 @@ def test_turning_on_inside_other_modes_and_threads():
     assert (made[0] * 2).device.index == 1 and counting.calls == calls
 
 
-@isolated(EAGER)
-def test_eager_is_on_from_the_start_and_marks_only_when_asked():
-    assert torch.ones(1).is_cpu and not MARKER.exists()
+@isolated(ON)
+def test_it_is_on_from_the_start():
     assert torch.cuda.is_available() and torch.cuda.device_count() == torch.accelerator.device_count() == 4
-    assert json.loads(MARKER.read_text())["asked_for"] == "torch.cuda.is_available()"
     assert torch.device(2) == torch.device("cuda:2") and torch.accelerator.current_accelerator().type == "cuda"
     os.environ["CUDA_VISIBLE_DEVICES"] = "5,6"
     assert torch.cuda.device_count() == 2
 
 
-@isolated(JOB)
-def test_a_seed_for_the_gpu_alone_leaves_a_hint():
+@isolated(OFF)
+def test_a_seed_for_the_gpu_alone_is_a_request():
     torch.manual_seed(5)
     torch.cuda.manual_seed_all(5)
-    assert not Path("hint.json").exists()
+    assert not MARKER.exists()
     torch.cuda.manual_seed(6)
-    assert json.loads(Path("hint.json").read_text())["file"] == __file__
-    assert not torch.cuda.is_available() and not MARKER.exists()
+    assert json.loads(MARKER.read_text())["file"] == __file__
 
 
-@isolated(Job(stand_in=StandIn(marker="log/marker.json")))
+@isolated(Job(stand_in=StandIn(on=False, marker="log/marker.json")))
 def test_marker_that_cannot_be_written_is_an_error():
-    with pytest.raises(SamerunError, match="cannot record that it is on"):
+    with pytest.raises(SamerunError, match="cannot record"):
         torch.ones(1).cuda()

@@ -23,6 +23,8 @@ def import_ahead(env: Mapping[str, str]) -> None:
     """In a warm parent, which then spares each of its forks the import."""
     if jobs.job_in(env).sandbox:
         from samerun._agent import sandbox  # noqa: F401
+        from samerun._core import replay  # noqa: F401
+        from samerun._core.record import schema  # noqa: F401
 
 
 def prepare(argv: Sequence[str], env: dict[str, str]) -> None:

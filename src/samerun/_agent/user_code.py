@@ -1,5 +1,6 @@
 """Find the user's own lines on the call stack."""
 
+import functools
 import itertools
 import sys
 import sysconfig
@@ -55,11 +56,33 @@ def is_users(frame: FrameType) -> bool:
     return known
 
 
+def library_in_between() -> str:
+    """The installed package, other than torch, through which the user's innermost line has come here, if any."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (is_installed(frame.f_code.co_filename) or not is_users(frame)):
+        package = (frame.f_globals.get("__name__") or "").partition(".")[0]
+        if is_installed(frame.f_code.co_filename) and package not in ("torch", "samerun"):
+            return package
+        frame = frame.f_back
+    return ""
+
+
+def is_a_librarys(frame: FrameType) -> bool:
+    """Of an installed package that is not torch, a framework or samerun."""
+    return _is_a_librarys(frame.f_code.co_filename, frame.f_globals.get("__name__") or "")
+
+
+@functools.cache
+def _is_a_librarys(file: str, module: str) -> bool:
+    return is_installed(file) and module.partition(".")[0] not in (*_FRAMEWORKS, "samerun")
+
+
 def is_standard_library(file: str) -> bool:
     path = Path(file)
     return file.startswith("<frozen") or (path.is_relative_to(_STANDARD_LIBRARY) and not is_installed(file))
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 

@@ -45,13 +45,9 @@ class Sandbox:
 class StandIn:
     # How many GPUs the script is told of.
     gpus: int = 1
-    # The first request for a missing GPU creates this file, as JSON with `asked_for`, `file` and `line`.
+    on: bool = True
+    # While it is off, the first request for a missing GPU creates this file: JSON with `asked_for`, `file` and `line`.
     marker: str | None = None
-    # Like the marker, for a dormant run that gives its GPU a seed of its own. That seed does nothing on the CPU, so
-    # only an eager run draws its noise as the real one would.
-    hint: str | None = None
-    # On from the start, so that `torch.cuda.is_available()` is true.
-    eager: bool = False
 
 
 @dataclass(frozen=True)

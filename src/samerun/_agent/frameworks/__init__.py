@@ -17,6 +17,7 @@ ALL: tuple[Framework, ...] = (
     companions.Ray(),
     companions.TorchMetrics(),
     companions.TorchVision(),
+    companions.WebDataset(),
 )
 
 

@@ -1,7 +1,7 @@
 """Hugging Face's Accelerate."""
 
 import functools
-import sys
+import os
 from typing import Any, ClassVar
 
 from samerun._agent.frameworks.base import Framework, Gpus
@@ -33,8 +33,10 @@ class Accelerate(Framework):
         return getattr(loader, "base_dataloader", loader), is_dispatched
 
     def stand_in(self, gpus: Gpus) -> None:
-        intercept(_SET_DEVICE, Layer.STAND_IN, functools.partial(_choose_device, gpus))
-        gpus.when_on(functools.partial(_adopt_earlier_states, gpus))
+        if gpus.is_on():
+            # On GPUs, the processes of a launcher would form a group unasked.
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+            intercept(_SET_DEVICE, Layer.STAND_IN, functools.partial(_choose_device, gpus))
 
     def keep_offline(self) -> None:
         intercept("accelerate.tracking:filter_trackers", Layer.SANDBOX, _filter_trackers)
@@ -42,20 +44,8 @@ class Accelerate(Framework):
 
 def _choose_device(gpus: Gpus, call: Call, state: Any) -> None:
     call(state)
-    if gpus.is_on() and gpus.ask("Accelerate's default device"):
-        _adopt(gpus, state._shared_state)
-
-
-def _adopt_earlier_states(gpus: Gpus) -> None:
-    """Of an `Accelerator` that was made before the first request for a GPU."""
-    states = sys.modules.get("accelerate.state")
-    for name in ("PartialState", "AcceleratorState"):
-        _adopt(gpus, getattr(getattr(states, name, None), "_shared_state", {}))
-
-
-def _adopt(gpus: Gpus, state: Any) -> None:
-    if getattr(state.get("device", None), "type", None) == "cpu":
-        state["device"] = gpus.own_device(state.get("local_process_index", 0))
+    if state.device.type == "cpu":
+        state.device = gpus.own_device(state._shared_state.get("local_process_index", 0))
 
 
 def _filter_trackers(call: Call, *args: Any, **kwargs: Any) -> Any:

@@ -45,10 +45,8 @@ class Gpus(Protocol):
 
     def is_on(self) -> bool: ...
 
-    def when_on(self, prepare: Callable[[], None]) -> None: ...
-
     def ask(self, what: str) -> bool:
-        """The script needs a GPU for `what`. True if the stand-in now takes its place."""
+        """The script needs a GPU for `what`. True if the stand-in takes its place."""
 
     def count(self) -> int: ...
 
@@ -111,6 +109,14 @@ class Framework:
 
     # Targets that samerun treats as it does torch's own.
     reading_ahead: tuple[str, ...] = ()
+    # They iterate over batches that are made anew from those of `inner_loader`.
+    rebatching: tuple[str, ...] = ()
+    # They give the training thread a batch that another has read.
+    taking: tuple[str, ...] = ()
+    # They build the object that holds the batch size, of a framework that makes the loaders itself.
+    configuring: tuple[str, ...] = ()
+    # Methods that take a metric's name and value, which the framework reports later.
+    logging_a_metric: tuple[str, ...] = ()
     clipping_by_norm: tuple[str, ...] = ()
     reporting: tuple[str, ...] = ()
     ending_a_worker: tuple[str, ...] = ()
@@ -129,7 +135,10 @@ class Framework:
         return None
 
     def inner_loader(self, loader: Any) -> tuple[Any, bool]:
-        """Of one of `reading_ahead`: the `DataLoader` that it reads, and whether one rank does so for all."""
+        """Of a loader of its own: the `DataLoader` that it reads, and whether one rank does so for all.
+
+        For `rebatching`, None where it hands on that loader's batches as they are.
+        """
         return loader, False
 
     def reduces_for_itself(self, callers: Collection[tuple[str, str]]) -> bool:

@@ -1,6 +1,6 @@
 """Libraries that scripts use beside a framework, of each of which samerun knows a fact or two."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from samerun._agent.frameworks.base import Framework
 from samerun._agent.hooks.intercept import Layer, intercept
@@ -39,3 +39,11 @@ class TorchMetrics(Framework):
 
 class TorchVision(Framework):
     packages = ("torchvision",)
+
+
+class WebDataset(Framework):
+    packages = ("webdataset",)
+    rebatching = ("webdataset.compat:WebLoader.__iter__",)
+
+    def inner_loader(self, loader: Any) -> tuple[Any, bool]:
+        return loader.pipeline[0] if len(loader.pipeline) > 1 else None, False

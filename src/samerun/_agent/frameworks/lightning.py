@@ -31,6 +31,7 @@ class Lightning(Framework):
     bookkeeping = ("_current_fx_name",)
     callbacks = ("Callback",)
     reseeding_functions = ("reset_seed",)
+    logging_a_metric = tuple(f"{package}.core.module:LightningModule.log" for package in _TRAINERS)
     hooks: ClassVar = {"evaluation": (*_SANITY_CHECKS, *_EVALUATION_ENDS)}
     offline_variables: ClassVar = {"LIGHTNING_DISABLE_VERSION_CHECK": "1"}
 
@@ -137,11 +138,14 @@ class _Loop:
 
 def _connect(gpus: Gpus, call: Call, connector: Any, /, *args: Any, **kwargs: Any) -> None:
     bound = inspect.signature(call).bind(connector, *args, **kwargs)
-    accelerator = bound.arguments.get("accelerator", "auto")
+    strategy = bound.arguments.get("strategy")
+    accelerator = getattr(strategy, "_accelerator", None) or bound.arguments.get("accelerator", "auto")
     wanted = accelerator in ("gpu", "cuda") or type(accelerator).__name__ == "CUDAAccelerator"
     if not (wanted or (accelerator == "auto" and gpus.is_on())) or not gpus.ask(f"accelerator={accelerator!r}"):
         call(connector, *args, **kwargs)
         return
+    if getattr(strategy, "_accelerator", None):
+        vars(strategy)["_accelerator"] = None
     indices = _indices(bound.arguments.get("devices", "auto"), gpus.count())
     bound.arguments.update(accelerator="cpu", devices=len(indices))
     call(*bound.args, **bound.kwargs)

@@ -27,6 +27,7 @@ class Transformers(Framework):
     callbacks = ("TrainerCallback",)
     data_holders = ("transformers:PreTrainedTokenizerBase",)
     samplers_without_repeats = ("LengthGroupedSampler",)
+    configuring = (f"{_ARGUMENTS}:TrainingArguments.__post_init__",)
     reporting = ("transformers.trainer:Trainer.log",)
     hooks: ClassVar = {"evaluation": (_PREDICTION_STEP,)}
     arrivals: ClassVar = {_USE_KERNELS: (5, 0)}
@@ -40,13 +41,11 @@ class Transformers(Framework):
         return _Loop(trainer) if hasattr(trainer, "callback_handler") else None
 
     def stand_in(self, gpus: Gpus) -> None:
-        def start() -> None:
+        intercept(f"{_ARGUMENTS}:TrainingArguments.__post_init__", Layer.STAND_IN, functools.partial(_read_flags, gpus))
+        if gpus.is_on():
             for name in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
                 intercept(f"{_ARGUMENTS}:{name}", Layer.STAND_IN, functools.partial(_accept_flag, gpus))
             intercept(_USE_KERNELS, Layer.STAND_IN, _keep_plain_layers)
-
-        intercept(f"{_ARGUMENTS}:TrainingArguments.__post_init__", Layer.STAND_IN, functools.partial(_read_flags, gpus))
-        gpus.when_on(start)
 
     def keep_offline(self) -> None:
         handlers: dict[str, Call] = {

@@ -23,6 +23,7 @@ class Xla(Framework):
     name = "xla"
     # Importing torch_xla puts this in the place of torch's.
     clipping_by_norm = ("torch_xla._patched_functions:clip_grad_norm_",)
+    taking = ("torch_xla.distributed.parallel_loader:PerDeviceLoader.next",)
     seeding = ("torch_xla:manual_seed", SEEDING_THE_DEVICE)
     hooks: ClassVar = {"step": (ENTERING_A_REPLICA,), "noise": (SEEDING_THE_DEVICE,)}
 

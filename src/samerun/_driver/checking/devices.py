@@ -36,7 +36,7 @@ def fallbacks(reference: Observed, candidate: Observed) -> list[str]:
     for side, other in ((reference, candidate), (candidate, reference)):
         words = [word for word in side.setup.command.argv if word not in other.setup.command.argv]
         word = next(filter(_DEVICE_WORD.fullmatch, words), None)
-        if word and side.run.device == "cpu" and not (side.stand_in or side.setup.eager_gpus):
+        if word and side.run.device == "cpu" and not side.setup.gpus:
             notices.append(
                 f"The {side.setup.name} was given `{word}` but trained on the CPU, so no device was checked."
             )

@@ -2,18 +2,26 @@
 
 import dataclasses
 import json
+import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from samerun._core.errors import SamerunError
 from samerun._core.jobs import Job, Recording, Skim
 from samerun._core.launch.python_target import python_target
+from samerun._core.record import schema
 from samerun._driver.launch.process_count import asked_processes
 from samerun._driver.launch.waiting import Watch, wait_for
-from samerun._driver.launch.workspace import Setup, Workspace
+from samerun._driver.launch.workspace import GPU_REQUEST, Setup, Workspace, wanted_gpus
 from samerun._driver.records.reader import read_run, record_files
 from samerun._driver.records.run import Run
 from samerun._driver.settings import Settings
+
+# Where neither command says how many it wants.
+_PRETENDED_GPUS = 8
+# It follows the last words of the rank that failed.
+_TORCHRUNS_REPORT = re.compile(r"^.*elastic/multiprocessing/api\.py:\d+\]", re.MULTILINE)
 
 
 @dataclasses.dataclass
@@ -22,12 +30,6 @@ class Observed:
     run: Run
     watch: Watch
     folder: Path
-
-    @property
-    def stand_in(self) -> dict[str, Any] | None:
-        """What first asked for a GPU that is not there."""
-        marker = self.folder / "stand-in.json"
-        return json.loads(marker.read_text()) if marker.exists() else None
 
     @property
     def failed(self) -> bool:
@@ -43,10 +45,26 @@ def observe(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
     """Both sides run at once where they can."""
     # Only a command that samerun launches is known to take its port from the environment, and even it may not.
     workspace.ports_clash |= any(setup.command.processes is None or _sets_its_port(setup) for setup in setups)
-    first = _run(workspace, setups)
-    if not any(map(_wants_gpus_from_the_start, first)):
-        return first
-    return _run(workspace, [dataclasses.replace(setup, eager_gpus=True) for setup in setups])
+    if workspace.gpu_request is None:
+        sides = _run(workspace, setups)
+        if sides and not any(map(_gave_up_on_gpus, sides)):
+            return sides
+        workspace.gpu_request = workspace.gpu_request or ""
+    workspace.gpus = {**_wanted(setups), **workspace.gpus}
+    return _run(workspace, [dataclasses.replace(setup, gpus=workspace.gpus[setup.name]) for setup in setups])
+
+
+def _wanted(setups: Sequence[Setup]) -> dict[str, int]:
+    """For both, as on one real machine. A side that names no launcher is one process, if the other names one."""
+    otherwise = 1 if any(wanted_gpus(setup.command) for setup in setups) else _PRETENDED_GPUS
+    return {setup.name: _visible(setup, wanted_gpus(setup.command) or otherwise) for setup in setups}
+
+
+def _visible(setup: Setup, gpus: int) -> int:
+    listed = setup.command.env.get("CUDA_VISIBLE_DEVICES")
+    if listed in ("", "-1"):
+        return 0
+    return gpus if listed is None or wanted_gpus(setup.command) else len(listed.split(","))
 
 
 def _sets_its_port(setup: Setup) -> bool:
@@ -56,20 +74,27 @@ def _sets_its_port(setup: Setup) -> bool:
     return any(mark in Path(target.name).read_bytes() for mark in (b"MASTER_PORT", b"tcp://", b"init_method"))
 
 
-def _wants_gpus_from_the_start(observed: Observed) -> bool:
-    if observed.setup.eager_gpus:
-        return False
-    if (observed.folder / "stand-in-hint.json").exists() and observed.stand_in is None:
-        return True
+def _gave_up_on_gpus(observed: Observed) -> bool:
     if observed.run.trained:
         return False
     # A script that insists on a GPU, or counts them, has already given up by the time that it asks for one.
-    output = " ".join(observed.watch.running.output(index, 3) for index in range(len(observed.watch.exit_codes)))
-    return any(word in output.lower() for word in ("cuda", "gpu", "nccl"))
+    outputs = (observed.watch.running.output(index, 400) for index in range(len(observed.watch.exit_codes)))
+    last_words = (line for output in outputs for line in _TORCHRUNS_REPORT.split(output)[0].splitlines()[-3:])
+    return any(word in line.lower() for line in last_words for word in ("cuda", "gpu", "nccl"))
 
 
 def _run(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
+    """It ends at once if a side asks for a GPU while the stand-in is off, and then gives nothing."""
     watches: list[Watch] = []
+    was_off = workspace.gpu_request is None
+
+    def tick() -> bool:
+        _show(workspace, setups, watches)
+        files = (watch.record.parent / GPU_REQUEST for watch in watches if was_off)
+        if file := next(filter(Path.exists, files), None):
+            workspace.gpu_request = _described(json.loads(file.read_text()))
+        return bool(file or (not all(watch.over for watch in watches) and workspace.must_stop()))
+
     for setup in setups:
         folder = workspace.new_folder(setup.name)
         record, diagnostics = folder / "record", folder / "diagnostics"
@@ -79,10 +104,22 @@ def _run(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
         job = Job(recording=recording, skim=_skim(workspace.settings, setup, folder))
         running = workspace.start(setup, job, folder)
         watches.append(Watch(running, record, diagnostics, workspace.settings.timeout))
-        if not workspace.side_by_side:
-            wait_for(watches, lambda: _show(workspace, setups, watches))
-    wait_for(watches, lambda: _show(workspace, setups, watches))
+        if (not workspace.side_by_side or setup is setups[-1]) and not wait_for(watches, tick):
+            return _so_far(setups, watches, workspace.cut_short) if workspace.cut_short else []
     return [read_side(setup, watch) for setup, watch in zip(setups, watches, strict=True)]
+
+
+def _described(asked: dict[str, str]) -> str:
+    return f"{asked['asked_for']}, {Path(asked['file']).name}:{asked['line']}" if asked["file"] else ""
+
+
+def _so_far(setups: Sequence[Setup], watches: Sequence[Watch], reason: str) -> list[Observed]:
+    sides = list(map(read_side, setups, watches))
+    if len(sides) < len(setups) or not all(side.run.trained for side in sides):
+        raise SamerunError(f"Nothing is known yet: {reason} before both sides had taken a step.")
+    for stream in (stream for side in sides for stream in side.run.streams):
+        stream.end = stream.end or schema.End("stopped", time.time())
+    return sides
 
 
 def _skim(settings: Settings, setup: Setup, folder: Path) -> Skim | None:

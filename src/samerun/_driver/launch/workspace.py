@@ -5,6 +5,8 @@ import dataclasses
 import itertools
 import shutil
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,14 @@ from samerun._core.errors import SamerunError
 from samerun._core.jobs import Job, LargeGroup, Sandbox, StandIn
 from samerun._driver.launch import Command, Launcher, Running, overlays
 from samerun._driver.launch.placeholders import expand_template
+from samerun._driver.launch.process_count import asked_processes
 from samerun._driver.launch.ranks import has_gpu
 from samerun._driver.settings import Settings
 
 Progress = Callable[[str, float | None], None]
+
+# In a run's folder, once the script has asked for a missing GPU.
+GPU_REQUEST = "gpu-request.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +32,8 @@ class Setup:
     name: str
     command: Command
     job: Job = dataclasses.field(default_factory=Job)
-    # The stand-in pretends GPUs from the start, not only once the script asks for one.
-    eager_gpus: bool = False
+    # How many GPUs the stand-in pretends. With none it is off.
+    gpus: int = 0
     # Files that the script reads in place of others.
     replaced: Mapping[Path, Path] = dataclasses.field(default_factory=dict)
 
@@ -35,10 +41,25 @@ class Setup:
 class Workspace:
     """The folder holds the user's samples and weights, so only its owner can read it, and it is always removed."""
 
-    def __init__(self, settings: Settings, launcher: Launcher, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        launcher: Launcher,
+        progress: Progress | None = None,
+        interrupted: threading.Event | None = None,
+    ) -> None:
         self.settings = settings
+        self._interrupted, self._began = interrupted or threading.Event(), time.monotonic()
+        # Why work was left out, once it has been.
+        self.cut_short = ""
         self.progress: Progress = progress or (lambda text, share: None)
         self.ports_clash = False
+        # Of passes that samerun itself broke, each with its traceback.
+        self.own_failures: list[str] = []
+        # Set once a script has needed the stand-in: what it asked for and where, if that is known.
+        self.gpu_request: str | None = None
+        # From then on, how many GPUs each side gets.
+        self.gpus: dict[str, int] = {}
         self._launcher = launcher
         self._numbers = itertools.count()
         self._started: list[tuple[Running, Path]] = []
@@ -62,6 +83,15 @@ class Workspace:
     def side_by_side(self) -> bool:
         """Two runs at once would compete for a GPU's memory, or for a port that the script has written into it."""
         return not (self.ports_clash or has_gpu())
+
+    def must_stop(self) -> str:
+        """Why no more is to be run, if so. Whoever asks then leaves its work out."""
+        limit = self.settings.time_limit
+        if self._interrupted.is_set():
+            self.cut_short = "the check was interrupted"
+        elif limit and time.monotonic() - self._began > limit:
+            self.cut_short = f"the check reached its --time-limit of {limit:g} s"
+        return self.cut_short
 
     @contextlib.contextmanager
     def changed(self, **changes: Any) -> Iterator[None]:
@@ -88,15 +118,14 @@ class Workspace:
         replaced = {**self._templates(setup.command, folder), **setup.replaced}
         command = setup.command
         copies = {str(path): str(copy) for path, copy in replaced.items()}
-        marker, hint = str(folder / "stand-in.json"), str(folder / "stand-in-hint.json")
         around = Job(
             sandbox=Sandbox(str(overlay), (str(self.folder / "runs"),), copies),
-            stand_in=StandIn(command.processes or _PRETENDED_GPUS, marker, hint, setup.eager_gpus),
+            stand_in=StandIn(setup.gpus or wanted_gpus(command) or 1, bool(setup.gpus), str(folder / GPU_REQUEST)),
             runs_eagerly=True,
             keeps_process_groups=True,
             large_group=LargeGroup(list(command.ranks), str(folder)) if command.ranks else None,
         )
-        running = self._launcher.start(command, around | setup.job | job, logs=folder / "logs")
+        running = self._launcher.start(command, around | setup.job | job, logs=folder / "logs", adopts=True)
         self._started.append((running, overlay))
         return running
 
@@ -115,5 +144,5 @@ class Workspace:
         return copies
 
 
-# For a command that launches itself, which does not say how many GPUs it wants.
-_PRETENDED_GPUS = 8
+def wanted_gpus(command: Command) -> int | None:
+    return command.processes or asked_processes(command)

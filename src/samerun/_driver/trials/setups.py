@@ -9,6 +9,7 @@ from samerun._core.jobs import Job
 from samerun._core.launch.python_target import python_target
 from samerun._driver.launch import Command
 from samerun._driver.launch.placeholders import expand_template
+from samerun._driver.text import count
 
 # With seeds 1, 2, 3, `seed + rank` or `seed + epoch` would give one trial the noise of the next. A prime
 # also steps clear of `seed + 1000 * epoch`.
@@ -60,12 +61,12 @@ class Setup:
             return command.processes
         target = python_target(command.argv)
         if Path(command.argv[0]).name == "torchrun" or (target and target.name.startswith("torch.distributed.")):
-            count = _PROCESSES.search(text)
-            return int(count[1]) if count and not _FIXED_PORT.search(text) else None
+            asked = _PROCESSES.search(text)
+            return int(asked[1]) if asked and not _FIXED_PORT.search(text) else None
         return 1 if target and not target.name.startswith("accelerate.") else None
 
     def __str__(self) -> str:
         seed = 10**12 + _SEED_STRIDE
         command = self.at(seed)
-        ranks = f" ({command.processes} process{'es' * (command.processes != 1)})" if command.processes else ""
+        ranks = f" ({count(command.processes, 'process')})" if command.processes else ""
         return str(command).replace(str(seed), "{seed}") + ranks

@@ -1,7 +1,7 @@
 """Stand in for GPUs that are not there, so that a script written for them runs unmodified.
 
-It lies dormant until the script asks for a missing GPU. From then on the user's code sees GPUs, while libraries
-still see the CPU and so make no real CUDA call.
+It is on from the start or not at all, since a script may ask for GPUs long before it uses one. While it is off, it only
+watches for the first request for a missing GPU.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 
 def install(job: StandIn) -> None:
-    """Lie in wait in this process."""
     switch.configure(job)
     when_imported("torch", _attach)
 
@@ -37,5 +36,5 @@ def _attach(torch: ModuleType) -> None:
 
     with together():
         parts.install()
-    if switch.settings.eager and switch.present < switch.settings.gpus:
-        switch.turn_on()
+    if switch.on:
+        switch.ask("this thread")

@@ -1,7 +1,5 @@
 """CUDA's autocast, gradient scaler and optimizer options, done by the CPU's."""
 
-import functools
-import weakref
 from typing import Any
 
 import torch
@@ -9,51 +7,37 @@ import torch
 from samerun._agent.emulation.gpu import switch
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 
-# Scalers that disabled themselves while the stand-in was dormant, with the call that sets each up again.
-_waiting: "weakref.WeakKeyDictionary[Any, Call]" = weakref.WeakKeyDictionary()
-
 
 def install() -> None:
+    if not switch.on:
+        return
     intercept("torch.amp.autocast_mode:autocast.__init__", Layer.STAND_IN, _make_region)
     intercept("torch.amp.autocast_mode:autocast.__enter__", Layer.STAND_IN, _enter)
     intercept("torch.amp.autocast_mode:autocast.__exit__", Layer.STAND_IN, _exit)
-    intercept("torch.amp.grad_scaler:GradScaler.__init__", Layer.STAND_IN, _make_scaler)
-    switch.at_start.append(_start)
-
-
-def _start() -> None:
-    for scaler, set_up in list(_waiting.items()):
-        set_up(scaler)
     intercept("torch.amp.autocast_mode:_cast", Layer.STAND_IN, _cast_inputs)
+    intercept("torch.amp.grad_scaler:GradScaler.__init__", Layer.STAND_IN, _make_scaler)
     intercept("torch.optim.optimizer:_get_capturable_supported_devices", Layer.STAND_IN, _capturable_on_cpu)
 
 
 def _make_region(
     call: Call, region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
 ) -> None:
-    """A region is often made before the first request for a GPU, so whether it casts is decided on entry."""
+    """torch would warn of the missing GPU, and turn it off."""
     for_gpu = device_type == "cuda"
-    call(region, device_type, dtype, enabled and not (for_gpu and switch.on), *args, **kwargs)
+    call(region, device_type, dtype, enabled and not for_gpu, *args, **kwargs)
     if for_gpu:
         region._enabled = enabled
 
 
 def _enter(call: Call, region: Any) -> Any:
-    enabled = region._enabled
-    if switch.on and enabled:
+    if region._enabled:
         from samerun._agent.emulation.precision import policy
 
         policy.install()
-    if region.device != "cuda":
-        return call(region)
-    region._enabled = enabled and switch.on
-    try:
-        entered = call(region)
-    finally:
-        region._enabled = enabled
-    if switch.on:
+    entered = call(region)
+    if region.device == "cuda":
         region._samerun_cpu = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-        _set_cpu_autocast(enabled, region.fast_dtype)
+        _set_cpu_autocast(region._enabled, region.fast_dtype)
     return entered
 
 
@@ -75,18 +59,7 @@ def _cast_inputs(call: Call, value: Any, device_type: str, dtype: torch.dtype) -
 
 
 def _make_scaler(call: Call, scaler: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
-    on_cpu = functools.partial(_set_up_on_cpu, call, args, kwargs)
-    for_gpu = str(device).startswith("cuda")
-    if for_gpu and switch.on:
-        on_cpu(scaler)
-        return
-    call(scaler, device, *args, **kwargs)
-    if for_gpu:
-        _waiting[scaler] = on_cpu
-
-
-def _set_up_on_cpu(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], scaler: Any) -> None:
-    call(scaler, "cpu", *args, **kwargs)
+    call(scaler, "cpu" if str(device).startswith("cuda") else device, *args, **kwargs)
 
 
 def _capturable_on_cpu(call: Call, *args: Any, **kwargs: Any) -> list[str]:

@@ -12,7 +12,13 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 def install() -> None:
     intercept("torch.nn.modules.batchnorm:SyncBatchNorm.forward", Layer.STAND_IN, _forward)
     refusal = "torch.nn.parallel.distributed:DistributedDataParallel._passing_sync_batchnorm_handle"
-    intercept(refusal, Layer.STAND_IN, lambda call, ddp, module: ddp.device_type == "cpu" or call(ddp, module))
+    intercept(refusal, Layer.STAND_IN, _accept)
+
+
+def _accept(call: Call, ddp: Any, module: torch.nn.Module) -> None:
+    is_synchronised = any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in module.modules())
+    if not (is_synchronised and ddp.device_type == "cpu" and switch.ask("SyncBatchNorm")):
+        call(ddp, module)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -34,10 +40,9 @@ _sum_over_ranks: Call = _SumOverRanks.apply
 
 
 def _forward(call: Call, layer: Any, input: torch.Tensor) -> Any:
-    if not (layer.training and input.is_cpu and dist.is_available() and dist.is_initialized()):
+    in_a_group = dist.is_available() and dist.is_initialized()
+    if not (layer.training and input.is_cpu and in_a_group and switch.ask("SyncBatchNorm")):
         return call(layer, input)
-    # The report should say so, but a CPU script must not start to see GPUs halfway through.
-    switch.note(switch.settings.marker, "SyncBatchNorm")
     layer._check_input_dim(input)
     if dist.get_world_size(layer.process_group) == 1:
         return torch.nn.modules.batchnorm._BatchNorm.forward(layer, input)

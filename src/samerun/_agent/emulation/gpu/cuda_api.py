@@ -99,7 +99,7 @@ def _refuse_graph(*args: Any, **kwargs: Any) -> None:
     raise SamerunError("the GPU stand-in cannot replay a CUDA graph: turn the script's graphs off, or check on a GPU")
 
 
-# Told to the user's code alone, once the stand-in is on. A library that believed them would call real CUDA.
+# Not told to torch or a framework, which would go on to call real CUDA.
 _CLAIMS: dict[str, Call] = {
     **dict.fromkeys(
         [
@@ -134,7 +134,7 @@ _ZERO = """
     torch.cuda:power_draw torch.cuda:temperature torch.cuda:utilization
 """.split()  # noqa: SIM905
 
-# Given to anyone once the stand-in is on. Before that, a call that fails for want of a GPU turns it on.
+# Given to anyone. While the stand-in is off, a call that fails for want of a GPU is a request for it.
 _SERVICES: dict[str, Call] = {
     **dict.fromkeys(_NOTHING_TO_DO, _always(None)),
     **dict.fromkeys(_ZERO, _always(0)),
@@ -167,13 +167,14 @@ def install() -> None:
     intercept("torch.cuda:device.__enter__", Layer.STAND_IN, _enter_device)
     intercept("torch.cuda:device.__exit__", Layer.STAND_IN, _exit_device)
     intercept("torch.cuda:device.__init__", Layer.STAND_IN, _name_device)
-    switch.at_start.append(_start)
+    if switch.on:
+        _start()
 
 
 def _start() -> None:
     intercept("torch:Tensor.record_stream", Layer.STAND_IN, _always(None))
     for target, claim in _CLAIMS.items():
-        intercept(target, Layer.STAND_IN, functools.partial(_claim, target, claim))
+        intercept(target, Layer.STAND_IN, functools.partial(_claim, claim))
 
 
 def _spelled(target: str) -> str:
@@ -182,23 +183,19 @@ def _spelled(target: str) -> str:
     return f"{package}.{name.removesuffix('.__new__')}()"
 
 
-def _claim(target: str, claim: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if switch.called_by_user() and switch.ask(_spelled(target)):
-        return claim(*args, **kwargs)
-    return call(*args, **kwargs)
+def _claim(claim: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return (claim if switch.caller_is_told() else call)(*args, **kwargs)
 
 
 def _serve(target: str, service: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    for_user = target in _ON_BEHALF or switch.called_by_user(_THROUGH)
-    if not switch.on:
-        try:
-            return call(*args, **kwargs)
-        except Exception:
-            if not for_user or not switch.ask(_spelled(target)):
-                raise
-    elif for_user:
-        switch.ask(_spelled(target))
-    return service(*args, **kwargs)
+    if switch.on:
+        return service(*args, **kwargs)
+    try:
+        return call(*args, **kwargs)
+    except Exception:
+        if target in _ON_BEHALF or switch.caller_is_users(_THROUGH):
+            switch.ask(_spelled(target))
+        raise
 
 
 def _name_device(call: Call, context: Any, device: Any) -> None:

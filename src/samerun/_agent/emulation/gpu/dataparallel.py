@@ -5,7 +5,6 @@ way keep working.
 """
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,14 +15,12 @@ from torch.nn.parallel.scatter_gather import scatter_kwargs
 from samerun._agent.emulation.gpu import devices, switch
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 
-# Wrappers made while dormant, as in `DataParallel(model).cuda()`, with the GPUs and dimension that they were given.
-_waiting: "weakref.WeakKeyDictionary[Any, tuple[Any, int]]" = weakref.WeakKeyDictionary()
-
 
 def install() -> None:
     intercept("torch.nn.parallel.data_parallel:DataParallel.__init__", Layer.STAND_IN, _wrap)
     intercept("torch.nn.parallel.data_parallel:data_parallel", Layer.STAND_IN, _run_once)
-    switch.at_start.append(_start)
+    if switch.on:
+        _start()
 
 
 def _start() -> None:
@@ -35,9 +32,6 @@ def _start() -> None:
     }
     for target, handler in handlers.items():
         intercept(f"torch.nn.parallel.{target}", Layer.STAND_IN, handler)
-    for wrapper, (device_ids, dim) in list(_waiting.items()):
-        if not wrapper.device_ids:
-            _spread(wrapper, device_ids, dim)
 
 
 def _indices(device_ids: Any) -> list[int]:
@@ -57,7 +51,6 @@ def _wrap(
         _spread(wrapper, device_ids, dim)
     else:
         call(wrapper, module, device_ids, output_device, dim)
-        _waiting[wrapper] = device_ids, dim
 
 
 def _spread(wrapper: Any, device_ids: Any, dim: int) -> None:

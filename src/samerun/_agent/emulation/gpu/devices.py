@@ -57,7 +57,7 @@ def substitute(index: int) -> torch.device:
 
 
 def translate(device: Any, what: str) -> Any:
-    """`device`, or its substitute if it is a missing GPU, which turns the stand-in on."""
+    """`device`, or its substitute if it is a missing GPU and the stand-in is on."""
     index = missing(device)
     if index is None or not switch.ask(what.format(device)):
         return device
@@ -71,7 +71,7 @@ def gpu_named(device: object) -> int | None:
 
 
 def indices_in_use() -> list[int]:
-    return sorted({*range(switch.settings.gpus), *_pretend, current()})
+    return sorted({*range(switch.gpus), *_pretend, current()})
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:

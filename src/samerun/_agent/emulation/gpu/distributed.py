@@ -22,7 +22,8 @@ def install() -> None:
         intercept("torch.distributed.device_mesh:DeviceMesh.__init__", Layer.STAND_IN, _make_mesh)
         fsdp = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
         intercept(f"{fsdp}.__init__", Layer.STAND_IN, _shard)
-    switch.at_start.append(_start)
+    if switch.on:
+        _start()
 
 
 def _watch_groups(c10d: Any) -> None:
@@ -43,7 +44,7 @@ def _make_group(signature: inspect.Signature, call: Call, /, *args: Any, **kwarg
     options = signature.bind(*args, **kwargs).arguments
     backend, device = options.get("backend"), options.get("device_id")
     # NCCL needs a GPU for each process. All ranks must decide alike, so none looks at its own index.
-    if switch.present >= switch.settings.gpus:
+    if switch.present >= switch.gpus:
         return call(*args, **kwargs)
     if "nccl" in str(backend).lower():
         what = "the nccl backend"

@@ -1,7 +1,5 @@
 """The stand-in, as a framework's module sees it."""
 
-from collections.abc import Callable
-
 import torch
 
 from samerun._agent import frameworks
@@ -15,9 +13,6 @@ class _Gpus:
 
     def is_on(self) -> bool:
         return switch.on
-
-    def when_on(self, prepare: Callable[[], None]) -> None:
-        switch.at_start.append(prepare)
 
     def own_device(self, local_rank: int) -> torch.device:
         if devices.selected is None:

@@ -28,7 +28,8 @@ _lent_by: int | None = None
 
 def install() -> None:
     switch.find_generator = _find
-    switch.at_start.append(_start)
+    if switch.on:
+        _start()
     handlers: dict[str, Call] = {
         "manual_seed": _seed_current,
         "manual_seed_all": _seed_all,
@@ -79,7 +80,7 @@ def drawing_on(gpu: int) -> Iterator[None]:
 
 
 def _find(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Generator | None:
-    if (not switch.on and "device" not in kwargs) or kwargs.get("generator") is not None:
+    if not switch.on or kwargs.get("generator") is not None:
         return None
     if _lent_by == threading.get_ident():
         return None
@@ -107,7 +108,7 @@ def _scramble(raw: bytes) -> int:
 def _seed_all(call: Call, seed: int) -> None:
     global _pending_seed
     call(seed)
-    _hint_if_own(int(seed))
+    _ask_if_own(int(seed))
     _pending_seed = int(seed)
     for generator in _generators.values():
         _reseed(generator, _pending_seed)
@@ -121,9 +122,10 @@ def _seed_current(call: Call, seed: int) -> None:
         _reseed(of(devices.selected), int(seed))
 
 
-def _hint_if_own(seed: int) -> None:
-    if not switch.on and _pending_seed not in (None, seed) and switch.called_by_user():
-        switch.note(switch.settings.hint, "a seed for the GPU alone")
+def _ask_if_own(seed: int) -> None:
+    """That seed does nothing on the CPU, so only the stand-in draws the noise that the real run would."""
+    if _pending_seed not in (None, seed) and switch.caller_is_users():
+        switch.ask("a seed for the GPU alone")
 
 
 def _set_state(call: Call, new_state: torch.Tensor, device: Any = "cuda") -> None:
@@ -135,9 +137,9 @@ def _set_state(call: Call, new_state: torch.Tensor, device: Any = "cuda") -> Non
 
 
 def _carry_states(call: Call) -> torch.Tensor:
-    """A library that sees no GPU saves only the CPU's state, so for libraries that state carries the GPUs' along."""
+    """A framework sees no GPU and saves only the CPU's state, so for it that state carries the GPUs' along."""
     state: torch.Tensor = call()
-    if not switch.called_by_user() and switch.module_of(switch.caller()) != "torch.random":
+    if not switch.caller_is_told() and switch.module_of(switch.caller()) != "torch.random":
         setattr(state, _CARRIED, _states())
     return state
 
@@ -148,10 +150,10 @@ def _restore_states(call: Call, new_state: torch.Tensor) -> None:
 
 
 def _fork(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch forks the GPUs that are listed. A library lists none, and the default is to count them."""
+    """PyTorch forks the GPUs that are listed. A framework lists none, and the default is to count them."""
     listed = args[0] if args else kwargs.get("devices")
     enabled = args[1] if len(args) > 1 else kwargs.get("enabled", True)
-    every = not switch.called_by_user() or (listed is None and kwargs.get("device_type") in (None, "cuda"))
+    every = not switch.caller_is_told() or (listed is None and kwargs.get("device_type") in (None, "cuda"))
     return _restoring(call(*args, **kwargs)) if enabled and every else call(*args, **kwargs)
 
 

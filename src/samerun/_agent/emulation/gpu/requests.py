@@ -1,4 +1,4 @@
-"""The calls that put a tensor on a GPU. They are watched even while the stand-in is dormant."""
+"""The calls that put a tensor on a GPU. They are watched even while the stand-in is off."""
 
 from typing import Any
 

@@ -14,7 +14,8 @@ _LIKE = ("empty", "full", "ones", "rand", "randint", "randn", "zeros")
 def install() -> None:
     # `set_device`, streams, properties and memory statistics all read their argument through this.
     intercept("torch.cuda._utils:_get_device_index", Layer.STAND_IN, _index)
-    switch.at_start.append(_start)
+    if switch.on:
+        _start()
 
 
 def _start() -> None:
@@ -29,4 +30,4 @@ def _index(call: Call, device: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _count(call: Call) -> int:
     real: int = call()
-    return max(real, switch.count()) if switch.called_by_user() else real
+    return max(real, switch.count()) if switch.caller_is_told() else real

@@ -1,87 +1,63 @@
-"""Whether the stand-in is on, what turned it on, and who is asking."""
+"""Whether the stand-in is on, and who is asking."""
 
+import functools
 import json
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from samerun._agent import user_code
 from samerun._agent.hooks import intercept
 from samerun._core.errors import SamerunError
 from samerun._core.jobs import StandIn
 
-
-class Settings(NamedTuple):
-    gpus: int = 1
-    marker: Path | None = None
-    hint: Path | None = None
-    eager: bool = False
-
-
-settings = Settings()
+# Neither changes while the script runs.
 on = False
+gpus = 1
 # The real GPUs.
 present = 0
 
-# Run once, when it turns on; and at each request, for what a thread has to set up for itself.
-at_start: list[Callable[[], None]] = []
+# Run at each request, for what a thread has to set up for itself.
 at_request: list[Callable[[], None]] = []
 find_generator: Callable[[Sequence[Any], Mapping[str, Any]], Any] = lambda args, kwargs: None  # noqa: E731
 
-_written: set[Path] = set()
+_marker: Path | None = None
 
 
 def configure(job: StandIn) -> None:
-    global settings
+    global on, gpus, _marker
+    on, gpus = job.on, job.gpus
     # The script may change its working folder.
-    marker, hint = (Path(file).absolute() if file else None for file in (job.marker, job.hint))
-    settings = Settings(job.gpus, marker, hint, job.eager)
+    _marker = Path(job.marker).absolute() if job.marker else None
 
 
 def count() -> int:
     """How many GPUs the script sees. It may narrow them down as it would real ones."""
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return min(settings.gpus, len(visible)) if visible and not present else settings.gpus
+    return min(gpus, len(visible)) if visible and not present else gpus
 
 
 def ask(what: str) -> bool:
-    """The script needs a missing GPU for `what`: turn on. False where a library is only feeling for hardware."""
-    if not on or (settings.marker and settings.marker not in _written):
-        if _library_is_importing():
-            return False
-        note(settings.marker, what)
-    turn_on()
-    return True
+    """The script needs a missing GPU for `what`. If the stand-in is off, samerun starts the run again with it on."""
+    if on:
+        for prepare in at_request:
+            prepare()
+    elif _marker is not None and not _marker.exists() and not _library_is_importing():
+        _note(_marker, what)
+    return on
 
 
-def turn_on() -> None:
-    global on
-    if not on:
-        on = True
-        with intercept.together():
-            for prepare in at_start:
-                prepare()
-    for prepare in at_request:
-        prepare()
-
-
-def note(path: Path | None, what: str) -> None:
-    """Record `what` and the user's line in `path`, unless some process already has."""
-    if path is None or path in _written:
-        return
+def _note(path: Path, what: str) -> None:
     site = next(iter(user_code.user_stack()), None)
-    text = json.dumps({"asked_for": what, "file": site and site.file, "line": site and site.line})
+    draft = path.with_suffix(f".{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
+        draft.write_text(json.dumps({"asked_for": what, "file": site and site.file, "line": site and site.line}))
+        draft.replace(path)
     except OSError as error:
-        if not path.is_file():
-            raise SamerunError(f"the GPU stand-in cannot record that it is on in {path}: {error}") from error
-    _written.add(path)
+        raise SamerunError(f"cannot record in {path} that the script needs a GPU: {error}") from error
 
 
 def caller() -> FrameType | None:
@@ -98,7 +74,18 @@ def module_of(frame: FrameType | None) -> str:
     return str(frame.f_globals.get("__name__", "")) if frame else ""
 
 
-def called_by_user(through: tuple[str, ...] = ()) -> bool:
+def is_told(frame: FrameType) -> bool:
+    """The script and its libraries see the GPUs. torch and the frameworks do not, and so keep to their CPU paths."""
+    return user_code.is_users(frame) or user_code.is_a_librarys(frame)
+
+
+def caller_is_told() -> bool:
+    """From within a handler."""
+    frame = caller()
+    return frame is not None and is_told(frame) and not _library_is_importing()
+
+
+def caller_is_users(through: tuple[str, ...] = ()) -> bool:
     """From within a handler: whether the user's code made the call, perhaps by way of the modules `through`."""
     frame = caller()
     while frame is not None and module_of(frame).startswith(through):
@@ -106,7 +93,17 @@ def called_by_user(through: tuple[str, ...] = ()) -> bool:
     return frame is not None and user_code.is_users(frame)
 
 
+@functools.cache
+def brings_kernels(package: str) -> bool:
+    """An installed package with Triton kernels picks them by a tensor's device, and there is no GPU to run them."""
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package and module]
+    return any(
+        "triton" in vars(module) and user_code.is_installed(vars(module).get("__file__") or "") for module in modules
+    )
+
+
 def _library_is_importing() -> bool:
+    """It is then feeling for hardware to load kernels for, and a warm parent may have imported it long before."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not user_code.is_users(frame):
         if frame.f_code.co_name == "_find_and_load":

@@ -1,6 +1,6 @@
-"""Follow which tensors are on a pretend GPU, once the stand-in is on.
+"""Follow which tensors are on a pretend GPU.
 
-That decides which generator a draw uses, whether a move copies, and what the user's code reads in `.device`.
+That decides which generator a draw uses, whether a move copies, and what the script reads in `.device`.
 """
 
 import functools
@@ -14,7 +14,6 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _device
 
-from samerun._agent import user_code
 from samerun._agent.emulation.gpu import devices, generators, requests, switch
 from samerun._agent.hooks.imports import when_imported
 from samerun._agent.hooks.intercept import Call, Layer, intercept
@@ -36,11 +35,9 @@ _tracker = _Tracker()
 
 
 def install() -> None:
+    if not switch.on:
+        return
     switch.at_request.append(_track_this_thread)
-    switch.at_start.append(_start)
-
-
-def _start() -> None:
     intercept("torch.autograd.graph:_engine_run_backward", Layer.STAND_IN, _backward)
     for scripted in ("ScriptFunction", "ScriptMethod"):
         intercept(f"torch._C:{scripted}.__call__", Layer.STAND_IN, _run_scripted)
@@ -155,7 +152,7 @@ def _parse_to(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return parsed if gpu is None else (devices.substitute(gpu), *parsed[1:])
 
 
-# What the user's code is told about a tensor on GPU `index`.
+# What the script and its libraries are told about a tensor on GPU `index`.
 _ANSWERS: dict[str, Callable[[int], Any]] = {
     "device": functools.partial(torch.device, "cuda"),
     "get_device": int,
@@ -171,20 +168,20 @@ def _read(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return result
     if name == "grad":
         return _place(result, gpu, None)
-    if _read_by_user(func):
+    if _reader_is_told(func):
         return _ANSWERS[name](gpu)
     return devices.substitute(gpu) if name == "device" and result.type == "cpu" else result
 
 
-def _read_by_user(func: Any) -> bool:
+def _reader_is_told(func: Any) -> bool:
     frame: FrameType | None = sys._getframe(3)
-    while frame is not None and not user_code.is_users(frame):
+    while frame is not None and not switch.is_told(frame):
         # Another mode that only passes the read on holds `func`.
         relays = frame.f_code.co_name == "__torch_function__" or switch.module_of(frame).startswith("samerun.")
         if not relays or not any(value is func for value in frame.f_locals.values()):
             return False
         frame = frame.f_back
-    return frame is not None
+    return frame is not None and not switch.brings_kernels(switch.module_of(frame).partition(".")[0])
 
 
 _SPECIAL: dict[str, Callable[[Any, Args, Kwargs], Any]] = {
