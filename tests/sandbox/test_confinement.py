@@ -274,3 +274,10 @@ def test_a_check_explains_a_write_that_was_refused(project, check_script, monkey
     with pytest.raises(SamerunError, match=r"(?s)Permission denied.*could not redirect"):
         check_script("import subprocess; subprocess.run(['rm', 'train.py'], check=True)")
     assert Path("train.py").exists()
+
+
+@pytest.mark.on("root")
+def test_a_folder_that_another_program_removes_does_not_stop_the_run(project):
+    with tempfile.TemporaryDirectory(dir="/dev/shm"):
+        project.run("open('new.pt', 'w').write('kept')")
+    assert project.run("print(open('new.pt').read())") == "kept"

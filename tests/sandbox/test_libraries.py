@@ -150,10 +150,11 @@ def test_no_request_changes_a_store_or_another_service(project, server):
 
 @pytest.mark.on("namespace", "landlock")
 def test_no_program_changes_a_store_or_a_queue(project):
-    for name in ("aws", "git", "rsync", "sbatch", "scontrol"):
+    for name in ("aws", "curl", "git", "rsync", "sbatch", "scontrol"):
         project.write(f"bin/{name}", f'#!/bin/sh\necho {name} "$@"\n').chmod(0o755)
     refused = ["aws s3 sync . s3://b", "sh -c 'git -C . push'", "rsync -a . host:runs", "scontrol requeue 7"]
-    allowed = ["git rev-parse HEAD", "rsync -a a b", "scontrol show hostnames", "sbatch job"]
+    refused += ["curl -d a=1 site", "curl -sSX POST site"]
+    allowed = ["git rev-parse HEAD", "rsync -a a b", "scontrol show hostnames", "sbatch job", "curl -sSLofile.dat site"]
     source = """
         import subprocess, sys
         for line in sys.argv[1:]:
@@ -161,7 +162,7 @@ def test_no_program_changes_a_store_or_a_queue(project):
             print(done.stdout.strip() or done.stderr.partition(",")[0])
         """
     env = {"PATH": f"{project.folder}/bin:/usr/bin:/bin", "SAMERUN_TRUST": "sbatch"}
-    said = [f"samerun refused this call of {name}" for name in ("aws", "git", "rsync", "scontrol")]
+    said = [f"samerun refused this call of {name}" for name in ("aws", "git", "rsync", "scontrol", "curl", "curl")]
     assert project.run(source, *refused, *allowed, env=env).splitlines() == [*said, *allowed]
 
 

@@ -107,7 +107,9 @@ def _follow(layout: Layout, plan: Plan, job: Sandbox) -> None:
             if namespace.join(layout):
                 _guard_automounts(plan)
                 return
-        if not set(_enter(layout, plan, job, os.environ).mounted).issuperset(plan.mounted):
+        lost = set(plan.mounted).difference(_enter(layout, plan, job, os.environ).mounted)
+        # Another program may have removed a folder of its own meanwhile.
+        if any(Path(folder).exists() for folder in lost):
             raise Unconfined("The overlays of this run's earlier processes could not be mounted again.")
     except OSError as error:
         raise Unconfined(f"Cannot join the sandbox of this run's other processes: {error.strerror}.") from error

@@ -9,11 +9,13 @@ from pathlib import Path
 from samerun._agent.sandbox import trust
 
 _ALWAYS = ("",)
+# Also behind switches that are joined to them, as in -sSX.
+_CURL_SENDING = tuple(f"-{'[#0-6BfgGiIjJkLlMnNOpqRsSvVZa]' * joined}[XdFT]" for joined in range(8))
 # Each with the beginnings of the arguments that are refused.
 _REFUSED = {
     **dict.fromkeys(("aws", "az", "azcopy", "gcloud", "gsutil", "rclone", "s3cmd", "s5cmd", "scp", "sftp"), _ALWAYS),
     **dict.fromkeys(("docker", "kubectl", "mail", "mysql", "psql", "sbatch", "scancel", "sendmail"), _ALWAYS),
-    "curl": ("-X", "--request", "-d", "--data", "--json", "-F", "--form", "-T", "--upload-file"),
+    "curl": (*_CURL_SENDING, "--request", "--data", "--json", "--form", "--upload-file"),
     "git": ("push",),
     "rsync": ("*:",),
     "scontrol": ("hold", "requeue", "suspend", "update"),

@@ -112,7 +112,7 @@ def _is_query(body: object) -> bool:
 
 
 def _sender() -> str | None:
-    """None if the request is the script's own, even in a function that such a library runs for it."""
+    """The library, store or model client that sends. None for the script itself, even where a library calls it."""
     frame: FrameType | None = sys._getframe(1)
     store = None
     while frame is not None:
