@@ -68,7 +68,10 @@ def test_padding_is_excused_only_at_the_references_batch_size(batch, expected):
     assert status(evaluation.compare(numbers, list)) == expected
 
 
-@pytest.mark.parametrize("line, expected", [("Epoch 1/1 ━━ {0}/{0} 9.1it/s", "equal"), ("best {0}", "unverified")])
+@pytest.mark.parametrize(
+    "line, expected",
+    [("Epoch 1/1 ━━ {0}/{0}", "equal"), ("{0}/{0} 9.1it/s", "equal"), ("best split/score {0}", "unverified")],
+)
 def test_a_line_that_the_rerun_lacks_is_in_doubt_unless_it_is_a_progress_bar(line, expected):
     lead, own = printing("accuracy 0.53"), printing("accuracy 0.53")
     lead.lines.append(Line(6, line.format(12), None))

@@ -144,10 +144,3 @@ def test_a_side_that_stops_sooner():
 def test_the_length_of_a_long_run_needs_its_end():
     assert length.compare(stopped()).extent == "both take 100 steps"
     assert status(length.compare(stopped(ends=False))) == "unverified"
-
-
-@pytest.mark.parametrize("samples, expected", [(24, "unverified"), (12, "different")])
-def test_steps_that_a_loss_scale_skips_are_no_other_length(samples, expected):
-    scaled = {"kinds": {"scaler/scale": "scale"}}
-    runs = sharing(range(24)), sharing(range(samples))
-    assert status(length.compare(trial(report(**scaled), report(5, **scaled), runs=runs))) == expected

@@ -20,7 +20,7 @@ told = Instructions(True, str(folder), str(folder), [(0, 1)], [], [], [], [[with
 start.install(
     jobs.Job(
         sandbox=jobs.Sandbox(str(folder / "overlay"), passthrough=(str(folder),)),
-        stand_in=jobs.StandIn(eager=True),
+        stand_in=jobs.StandIn(),
         runs_eagerly=True,
         keeps_process_groups=True,
         reseed=1,

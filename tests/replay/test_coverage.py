@@ -119,11 +119,10 @@ def test_inputs_that_depend_on_the_rest_of_the_batch_are_coupled(check_script):
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
-        ({"loss": "loss = F.cross_entropy(model(x + x[torch.randperm(len(x))]), y)"}, "not the same rows"),
         ({"net": PARTS["net"].replace("Tanh", "RReLU")}, "cannot be made equal"),
         ({"loss": PARTS["loss"] + " * (1 + os.urandom(1)[0] + os.urandom(1)[0] / 7)"}, "does not repeat itself"),
     ],
-    ids=["mixup", "unknown noise", "unrepeatable"],
+    ids=["unknown noise", "unrepeatable"],
 )
 def test_what_cannot_be_verified_is_unproven_and_no_accusation(check_script, parts, reason):
     result = check_script(program(**parts))

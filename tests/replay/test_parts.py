@@ -224,7 +224,7 @@ DIFFERENT = {
     ),
     "a frozen layer": (
         program(net=lines(PARTS["net"], "net[0].requires_grad_(world == 1)")),
-        "mode-mismatch", "nn.Linear", "frozen here",
+        "mode-mismatch", "requires_grad_", "frozen here",
     ),
     "epochs": (
         program(dataset="dataset, epochs = TensorDataset(X, Y), 4 // world"),

@@ -95,18 +95,6 @@ def test_a_head_outside_the_wrapper(observe):
     assert_names(result, "unsynced-gradients", "head = ")
 
 
-@pytest.mark.parametrize("partner", ["flip(0)", "roll(1, 0)"])
-def test_mixup_is_unproven_and_not_accused(prove, partner):
-    loss = f"""
-    share = np.random.beta(0.4, 0.4)
-    out = model(share * x + (1 - share) * x.{partner})
-    loss = share * F.cross_entropy(out, y) + (1 - share) * F.cross_entropy(out, y.{partner})
-    """
-    result = prove(seed=lines(PARTS["seed"], "np.random.seed(0)"), loss=loss)
-    assert_clean(result)
-    assert result.verdict == "unproven"
-
-
 def test_a_policy_that_samples_its_own_data_is_proved(prove):
     loss = """
     states = torch.randn(batch, 6)

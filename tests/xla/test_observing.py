@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
+
+from verdicts import assert_same
 
 from samerun._core.jobs import Job, Recording, environment
 from samerun._driver.checking import report
@@ -82,3 +85,29 @@ def test_keyed_numbers_are_the_same_as_on_the_cpu():
     for draw, bounds in ((keyed.uniform, ()), (keyed.integers, (0, 1000))):
         on_device = draw(7, samples, (5, 3), *bounds, device=torch_xla.device())
         assert torch.equal(on_device.cpu(), draw(7, samples, (5, 3), *bounds))
+
+
+def test_the_snippets_of_its_fixes_do_what_they_claim(tmp_path):
+    run(tmp_path, (Path(__file__).parents[1] / "advice/on_xla.py").read_text())
+
+
+def test_batches_that_a_device_loader_reads_ahead(check_script):
+    source = """
+        import sys, torch
+        torch.manual_seed(0)
+        loader = torch.utils.data.DataLoader(torch.randn(48, 4), 8, shuffle=True)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
+        if sys.argv[1:]:
+            import torch_xla
+            from torch_xla.distributed.parallel_loader import MpDeviceLoader
+            model, loader = model.to(torch_xla.device()), MpDeviceLoader(loader, torch_xla.device())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in range(2):
+            for x in loader:
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+    """
+    result = check_script(source, reference="PYTHON train.py", candidate="PYTHON train.py xla")
+    assert_same(result)
+    assert (result.candidate.device, result.candidate.samples) == ("xla", 96)

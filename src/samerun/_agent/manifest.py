@@ -29,6 +29,7 @@ COLLECTIVES = (
     *("scatter_object_list", "barrier", "monitored_barrier", "send", "recv"),
 )
 CLIPPING_BY_NORM = ("torch.nn.utils.clip_grad:clip_grad_norm_", *frameworks.every(lambda one: one.clipping_by_norm))
+TAKING = ("queue:Queue.get", "concurrent.futures._base:Future.result", *frameworks.every(lambda one: one.taking))
 ENDING_A_WORKER = ("multiprocessing.process:BaseProcess.run", *frameworks.every(lambda one: one.ending_a_worker))
 REPORTING = (
     "torch.utils.tensorboard.writer:SummaryWriter.add_scalar",
@@ -54,10 +55,13 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         *_in("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", "_IterableDatasetFetcher.fetch"),
         "torch.utils.data:DistributedSampler.__init__",
         "torch:from_numpy",
-        *frameworks.every(lambda one: one.reading_ahead),
+        *TAKING,
+        *frameworks.every(lambda one: (*one.reading_ahead, *one.rebatching, *one.configuring)),
     ),
     "parameters": (
         *_in("torch.nn:Module", "__init__", "__setstate__", "register_parameter", "load_state_dict"),
+        *_in("torch.nn.parameter:Parameter", "__setattr__", "requires_grad_"),
+        "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
         f"{_DDP}.__init__",
     ),
     "state": (
@@ -81,7 +85,9 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         "torch.autograd:backward",
         "torch.optim:Optimizer.profile_hook_step",
         "torch.amp.autocast_mode:autocast.__init__",
-        "torch.amp.grad_scaler:GradScaler.scale",
+        *_in("torch.amp.grad_scaler:GradScaler", "scale", "step"),
+        "threading:Thread.start",
+        *_in("torch.nn.parallel._functions", "Scatter.apply", "Gather.apply"),
         *_in("torch:Tensor", "to", "half", "bfloat16"),
         *_in(_C10D, *COLLECTIVES, "init_process_group", "destroy_process_group"),
         "torch.distributed.fsdp._fully_shard._fully_shard:fully_shard",
@@ -103,7 +109,7 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         "torch.nn:Module.train",
     ),
     "length": (*ENDING_A_WORKER, "torch.multiprocessing.spawn:_wrap", "sys:exit"),
-    "evaluation": ("builtins:open", *REPORTING),
+    "evaluation": ("builtins:open", *REPORTING, *frameworks.every(lambda one: one.logging_a_metric)),
 }
 NEEDED: Mapping[str, Part] = {
     target: part

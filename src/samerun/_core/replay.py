@@ -10,11 +10,13 @@ from typing import Any, Literal
 # File, line, function, column and end column.
 Frame = tuple[str, int, str, int | None, int | None]
 # How a draw is made alike on both sides: by the sample along that axis, once for the batch, by a loop over the rows,
-# with one number for all of it (or no dropout), or not at all.
-Pairing = int | Literal["shared", "rows", "flat", "own"]
+# as often as such a loop likes for a row, with one number for all of it (or no dropout), or not at all.
+Pairing = int | Literal["shared", "rows", "in rows", "flat", "own"]
 # For each part of a sample: a digest, and of floats their mean, their root mean square and a projection.
 Summary = list[list[float]]
 Phase = Literal["inputs", "model", "loss", "gradients", "after"]
+# In the place of an axis: the first holds several views of the batch, one after the other.
+VIEWS = -1
 METRIC = "the scheduler's metric"
 # Begins the lines of the values that Lightning collects, which the user may never be shown.
 COLLECTED = "collected:"
@@ -40,6 +42,24 @@ class Deal:
     # Past the table too, ranks can be dealt other samples of a step, or all batches the same few.
     interleaved: bool = False
     pool: int = 0
+    # If set, batches are `nested` in blocks of this size.
+    block: int = 0
+    # This rank's batches in a step.
+    each_step: int = 1
+
+
+def nested(ids: list[int], block: int) -> list[int]:
+    """Consecutive ids, so that each has the same mirror image and neighbours whichever whole blocks make its batch.
+
+    Each block lies in the middle of the one before. Its first sample comes again just after it, where that one goes on.
+    """
+    if block < 2 or len(ids) % block:
+        return ids
+    order: list[int] = []
+    for start in reversed(range(0, len(ids), block)):
+        first, *rest = ids[start : start + block]
+        order = [-first, *rest[: block // 2 - 1], *order, -first - block, *rest[block // 2 :]]
+    return order
 
 
 @dataclass
@@ -82,8 +102,12 @@ class Instructions:
     axis: int = 0
     # A side's own samples are described, and then replaced by the lead's.
     substitute: bool = False
+    # A permutation of a batch's rows is replaced by a turn of one place, under which `nested` keeps each partner.
+    paired: bool = False
     pairings: dict[str, Pairing] = field(default_factory=dict)
     flat_noise: bool = False
+    # ReLU's gradient sets in gradually.
+    smooth: bool = False
     # The relative size of a random change to the weights: the lead's at the start, another run's at every step.
     perturbation: float = 0.0
     traced_turn: int | None = None
@@ -301,6 +325,8 @@ class Report:
     traced: list[Traced] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     loss_at: Frame | None = None
+    # The installed package that makes the loss, if one does.
+    loss_in: str = ""
     # The gradient's norm after backward, and as it enters the first reduction.
     local_norms: list[float] = field(default_factory=list)
     sketch: list[float] = field(default_factory=list)

@@ -7,6 +7,7 @@ once, and evaluate between steps. So batches wait in a queue until a forward and
 import collections
 import copy
 import functools
+import threading
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import PerReplica, Signal, contained, position
 from samerun._agent.user_code import Stack, user_stack
 from samerun._tensors.access import tensors_in
@@ -23,6 +25,9 @@ Use = Literal["waiting", "evaluated", "forwarded", "trained"]
 _LONGEST_QUEUE = 4096
 _MOST_HELD = 8
 _EMPTY: DataLoader[Any] = DataLoader(())  # type: ignore[arg-type]
+
+# For each part that `nn.DataParallel` has made: its rows, and the sizes of all parts.
+scattered: ByIdentity[tuple[range, list[int]]] = ByIdentity()
 
 
 @dataclass(eq=False)
@@ -41,6 +46,9 @@ class Pass:
     complete: bool = False
     delivered: int = 0
     recognised: bool = False
+    reader: threading.Thread = field(default_factory=threading.current_thread)
+    # Of one that another thread reads ahead: the training thread was seen to take its batches.
+    handed_over: bool = False
     uses: set[Use] = field(default_factory=set)
     queue: collections.deque["Batch"] = field(default_factory=lambda: collections.deque(maxlen=_LONGEST_QUEUE))
 
@@ -86,6 +94,8 @@ class Batch:
 
     # Its rows that last went into a model, where the script cuts it into micro-batches itself.
     part: range | None = None
+    # The sizes of those that `nn.DataParallel` has cut it into.
+    parts: list[int] = field(default_factory=list)
 
     def loosen(self) -> None:
         """Leave it to the script whether its rows live on."""
@@ -107,6 +117,18 @@ class Batch:
                     return True
         return False
 
+    def find_part(self, inputs: list[Tensor]) -> None:
+        """Where the inputs are cut from a copy of it, such as the one on a GPU."""
+        for tensor in inputs:
+            if (found := scattered.get(tensor)) and sum(found[1]) == self.size:
+                self.part, self.parts = found
+                return
+            if tensor._base is not None and (rows := self._rows_in(tensor, tensor._base)):
+                self.part = rows
+                return
+        if any(not tensor.is_nested and tensor.shape[:1] == (self.size,) for tensor in inputs):
+            self.part = None
+
     def _rows_in(self, view: Tensor, whole: Tensor) -> range | None:
         if not view.dim() or view.is_nested or view.stride()[:1] != whole.stride()[:1]:
             return None
@@ -127,6 +149,8 @@ class Feed:
         self.passes_begun = 0
         self.loose_batches = 0
         self._loose: Batch | None = None
+        # The thread that trains.
+        self.trainer: threading.Thread | None = None
 
     def begin(self, source: Pass) -> None:
         self.passes_begun += 1
@@ -134,8 +158,17 @@ class Feed:
 
     def asking(self, source: Pass) -> None:
         """The script wants another batch, so it is done with those that it has used."""
-        for other in self.passes:
-            self._retire(other, ("evaluated", "trained") if other is source else ("evaluated",))
+        # A thread that reads ahead knows nothing of that.
+        if self.trainer is threading.current_thread():
+            for other in self.passes:
+                self._retire(other, ("evaluated", "trained") if other is source else ("evaluated",))
+
+    def taking(self) -> None:
+        """The same, where the batch may come from another thread."""
+        for source in self.passes:
+            if source.reader is not self.trainer:
+                source.handed_over = True
+                self._retire(source, ("evaluated", "trained"))
 
     def end(self) -> None:
         """Lightning knows a loader's length, so it never asks for the batch after an evaluation's last."""
@@ -145,6 +178,7 @@ class Feed:
     def deliver(self, batch: Batch, data: Any) -> None:
         source = batch.source
         assert source is not None
+        source.reader = threading.current_thread()
         batch.tensors = [weakref.ref(t if t._base is None else t._base) for _, t in tensors_in(data)]
         source.queue.append(batch)
         if len(source.queue) > _MOST_HELD:
@@ -156,8 +190,12 @@ class Feed:
         delivered(batch)
 
     def forward(self, inputs: list[Tensor], training: bool) -> None:
+        if training or self.trainer is None:
+            self.trainer = threading.current_thread()
         current = [batch for source in self.passes if (batch := self._settle(source, inputs, training))]
         for batch in current:
+            if not batch.holds(inputs):
+                batch.find_part(inputs)
             if batch.use == "waiting" or (training and batch.use == "evaluated"):
                 self._mark(batch, "forwarded" if training else "evaluated")
 
@@ -174,6 +212,7 @@ class Feed:
 
     @contained
     def backward(self) -> None:
+        self.trainer = threading.current_thread()
         used = [batch for source in self.passes if source.queue for batch in self._in_use(source)]
         if self._loose is not None and not used:
             used = [self._loose]
@@ -197,7 +236,8 @@ class Feed:
         # Modules that are never called, such as one used through its weights alone, leave a batch waiting.
         unseen = source.queue[0].use == "waiting" and self._loose is None and self._is_plausible(source, True)
         used: list[Batch] = []
-        for batch in source.queue:
+        # A copy, since another thread may be adding to it.
+        for batch in source.queue.copy():
             if batch.use == "waiting" and not (unseen and not used):
                 break
             used.append(batch)
@@ -205,7 +245,7 @@ class Feed:
 
     def _settle(self, source: Pass, inputs: list[Tensor], training: bool) -> Batch | None:
         queue = source.queue
-        for match in queue if inputs else ():
+        for match in queue.copy() if inputs else ():
             if match.holds(inputs):
                 source.recognised = True
                 if queue[0] is not match:
@@ -213,6 +253,8 @@ class Feed:
                 while queue[0] is not match and queue[0].use == "waiting":
                     queue.popleft()
                 return match
+        if source.reader is not (self.trainer or source.reader):
+            return self._settle_prefetched(source, bool(inputs), training)
         if not queue or not self._is_plausible(source, training):
             return None
         if training and len(queue) > 1 and queue[0].trained_in_step == position().steps:
@@ -221,6 +263,16 @@ class Feed:
             # Several batches may be forwarded before one backward pass.
             return queue[0] if source.recognised else next(batch for batch in queue if batch.use == "waiting")
         return queue[0]
+
+    def _settle_prefetched(self, source: Pass, is_called: bool, training: bool) -> Batch | None:
+        """How far the reader has come says nothing, so its batches are taken in turn."""
+        if is_called and not source.handed_over and not source.recognised and len(source.queue) > 1:
+            self._retire(source, ("evaluated", "trained"), until=source.queue[1])
+        waiting = [other for other in self.passes if other.queue and other.reader is not self.trainer]
+        fitting = [other for other in waiting if not (other.evaluates if training else "trained" in other.uses)]
+        # A reader that goes on into the next pass has the last one's batches taken first.
+        first = next((other for other in fitting if other.reader is fitting[-1].reader), None)
+        return source.queue[0] if source is first else None
 
     def _is_plausible(self, source: Pass, training: bool) -> bool:
         """Whether a forward pass whose inputs are not recognised may still come from this pass."""
@@ -233,8 +285,9 @@ class Feed:
             return False
         return not source.abandoned and (not source.complete or "trained" in source.uses)
 
-    @staticmethod
-    def _is_stale(old: Pass, new: Pass) -> bool:
+    def _is_stale(self, old: Pass, new: Pass) -> bool:
+        if self.trainer is not None and {old.reader, new.reader} != {self.trainer}:
+            return old.loader is new.loader and old.reader is not new.reader
         tensors = (reference() for batch in old.queue for reference in batch.tensors)
         # As after a `break`. Only a batch that the script still has could be recognised.
         if old.abandoned and old.queue[0].use == "waiting" and all(tensor is None for tensor in tensors):

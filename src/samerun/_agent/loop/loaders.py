@@ -112,7 +112,7 @@ def _called_by_user() -> bool:
 
 def _begin(loader: Any, iterator: Any, dispatched: bool = False) -> Pass:
     source = Pass(feed().passes_begun, [weakref.ref(loader)], _built_at.get(loader, ()), user_stack(), dispatched)
-    source.iterator = weakref.ref(iterator)
+    source.iterator = None if iterator is None else weakref.ref(iterator)
     source.begun_without_gradients = not torch.is_grad_enabled()
     feed().begin(source)
     pass_begun(source)
@@ -193,13 +193,23 @@ def _next(call: Call, iterator: Any, /) -> Any:
         if owner is source:
             _end(source)
         raise
-    if not isinstance(fetch, Fetch):
-        return fetch
-    data, fetch.data = fetch.data if collation is None else collation.collate(fetch, source, _own(iterator)), None
+    # An iterator with fetchers of its own, as litdata has, only shows whole batches.
+    fetch, collate = (fetch, _own(iterator)) if isinstance(fetch, Fetch) else _whole(Fetch(None, False), fetch)
+    data = _collated(source, fetch, collate)
     if isinstance(owner, _Outer):
         owner.fetches.append(fetch)
     else:
         _deliver(source, fetch, data)
+    return data
+
+
+def _whole(fetch: Fetch, batch: Any) -> tuple[Fetch, Call]:
+    fetch.data = batch if collation is None else collation.pack(batch)
+    return fetch, lambda data: data
+
+
+def _collated(source: Pass, fetch: Fetch, collate: Call) -> Any:
+    data, fetch.data = fetch.data if collation is None else collation.collate(fetch, source, collate), None
     return data
 
 
@@ -260,6 +270,29 @@ def _iterate_outer(framework: Framework, call: Call, loader: Any, /) -> Iterator
         yield data
 
 
+def _iterate_rebatched(framework: Framework, call: Call, loader: Any, /) -> Any:
+    base, _ = framework.inner_loader(loader)
+    return call(loader) if base is None or thread.fetch is not None else _rebatched(base, call(loader))
+
+
+def _rebatched(base: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """All that makes a batch is one fetch, so the loader inside is not followed."""
+    source = _begin(base, None)
+    while True:
+        feed().asking(source)
+        fetch = thread.fetch = Fetch(None, False)
+        try:
+            batch = next(batches)
+        except StopIteration:
+            break
+        finally:
+            thread.fetch = None
+        data = _collated(source, *_whole(fetch, batch))
+        _deliver(source, fetch, data)
+        yield data
+    _end(source)
+
+
 def install() -> None:
     loader, fetch = "torch.utils.data.dataloader", "torch.utils.data._utils.fetch"
     intercept(f"{loader}:DataLoader.__init__", Layer.RECORDER, _build)
@@ -271,3 +304,5 @@ def install() -> None:
     for framework in frameworks.ALL:
         for target in framework.reading_ahead:
             intercept(target, Layer.RECORDER, functools.partial(_iterate_outer, framework))
+        for target in framework.rebatching:
+            intercept(target, Layer.RECORDER, functools.partial(_iterate_rebatched, framework))

@@ -19,7 +19,7 @@ from samerun._agent import frameworks
 from samerun._agent.frameworks import xla
 from samerun._agent.loop import heap, models
 from samerun._agent.loop.heap import Key, Nth
-from samerun._agent.user_code import Frame, Stack, is_standard_library, is_users, is_users_file
+from samerun._agent.user_code import Frame, Stack, is_installed, is_standard_library, is_users, is_users_file
 
 _MOST_OBJECTS = 20_000
 _DEEPEST = 8
@@ -187,11 +187,12 @@ class Search:
                 if heap.size(value) <= _LONGEST:
                     self._open(way, value, None)
             elif kind is types.ModuleType:
-                if _owner_of_file(vars(value)) == "user":
+                if _owner_of_file(vars(value)) == "user" and not _is_installed(vars(value)):
                     self._add_globals(vars(value))
             elif kind is types.FunctionType:
                 if _owner_of_file(value.__globals__) == "user":
-                    self._add_globals(value.__globals__)
+                    if not _is_installed(value.__globals__):
+                        self._add_globals(value.__globals__)
                     self._open(way, value, None)
                 elif "__wrapped__" in vars(value):
                     self._add(way._replace(keys=(*way.keys, "__wrapped__")), vars(value)["__wrapped__"])
@@ -260,6 +261,11 @@ def _owner_of_file(names: dict[str, Any]) -> Owner:
     if module in ("__main__", "__mp_main__"):
         return "user"
     return _classified(file, module) if type(file) is str and type(module) is str else "opaque"
+
+
+def _is_installed(names: dict[str, Any]) -> bool:
+    """Of a library that is run with -m, only the modules on the stack are searched. The others lead to all of it."""
+    return is_installed(names.get("__file__") or "")
 
 
 @functools.cache

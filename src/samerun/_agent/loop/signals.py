@@ -11,6 +11,7 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 P = ParamSpec("P")
 T = TypeVar("T")
 _changing = threading.Lock()
+_INHERITED = "_samerun_replica"
 
 
 class Signal(Generic[P]):
@@ -52,11 +53,14 @@ def contained(follow: Callable[P, T]) -> Callable[P, T | None]:
 
 
 class _Thread(threading.local):
-    # XLA runs replicas as threads. Any other thread works for its process's one replica.
+    # XLA runs replicas as threads. Any other thread works for the replica that started it.
     replica: str | None = None
     module_depth = 0
     fetch: Any = None
     drawing = False
+
+    def __init__(self) -> None:
+        self.replica = getattr(threading.current_thread(), _INHERITED, None)
 
 
 thread = _Thread()
@@ -83,7 +87,7 @@ class Position:
         self.steps = 0
         self.backwards = 0
         self.samples = 0
-        self.stepping = False
+        self.stepping = self.skipping = False
         # Backward calls since the last optimizer step.
         self.micro_batch = 0
 
@@ -97,5 +101,12 @@ def _enter_replica(call: Call, device: str, /) -> Any:
     return call(device)
 
 
+def _start_thread(call: Call, started: threading.Thread, /) -> None:
+    if thread.replica is not None:
+        setattr(started, _INHERITED, thread.replica)
+    call(started)
+
+
 def install() -> None:
+    intercept("threading:Thread.start", Layer.RECORDER, _start_thread)
     intercept(xla.ENTERING_A_REPLICA, Layer.RECORDER, _enter_replica)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -37,6 +38,8 @@ forward_begins: Signal[[Forward]] = Signal()
 forward_ended: Signal[[Forward, Any]] = Signal()
 wrapper_called: Signal[[nn.Module]] = Signal()
 backward_begins: Signal[[]] = Signal()
+# Inside a module's forward, as for an optimizer of its own. It is not counted.
+inner_backward_begins: Signal[[]] = Signal()
 backward_ended: Signal[[]] = Signal()
 optimizer_built: Signal[[Optimizer]] = Signal()
 # The gradients are final and the weights not yet changed. With a closure, this happens inside `step`.
@@ -67,15 +70,18 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
     if is_transparent(type(module)):  # type: ignore[arg-type]
         wrapper_called(module)
         return call(module, *args, **kwargs)
-    forward = _begin_forward(module, args, kwargs)
-    if forward is None:
+    # That one only works out a weight, which a script may read before its model is initialised.
+    is_a_weight = isinstance(module, ParametrizationList)
+    forward = None if is_a_weight else _begin_forward(module, args, kwargs)
+    if forward is None and not is_a_weight:
         return call(module, *args, **kwargs)
     thread.module_depth += 1
     try:
         output = call(module, *args, **kwargs)
     finally:
         thread.module_depth -= 1
-    forward_ended(forward, output)
+    if forward is not None:
+        forward_ended(forward, output)
     return output
 
 
@@ -97,7 +103,10 @@ def _begin_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _backward(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or in_backward() or thread.module_depth:
+    if is_dynamo_compiling() or in_backward():
+        return call(*args, **kwargs)
+    if thread.module_depth:
+        inner_backward_begins()
         return call(*args, **kwargs)
     feed().backward()
     backward_begins()
@@ -165,6 +174,20 @@ def _step(step: Call, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[
     return result
 
 
+def _scaled_step(call: Call, scaler: Any, /, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """A step that is skipped after an overflow has still had its batch, as a fused optimizer's has."""
+    here = position()
+    taken = here.steps
+    result = call(scaler, optimizer, *args, **kwargs)
+    if here.steps == taken and not here.stepping and optimizer in _built_at:
+        here.skipping = True
+        try:
+            _step(lambda optimizer: None, optimizer, (), {})
+        finally:
+            here.skipping = False
+    return result
+
+
 def _create_state(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """Distributed checkpoints give a new optimizer its state by a step at a rate of zero, which is no training."""
     here = position()
@@ -180,4 +203,5 @@ def install() -> None:
     intercept("torch.autograd:backward", Layer.RECORDER, _backward)
     intercept("torch.optim:Optimizer.__init__", Layer.RECORDER, _build_optimizer)
     intercept("torch.optim:Optimizer.profile_hook_step", Layer.RECORDER, _hook_step)
+    intercept("torch.amp.grad_scaler:GradScaler.step", Layer.RECORDER, _scaled_step)
     intercept("torch.distributed.checkpoint.state_dict:_init_optim_state", Layer.RECORDER, _create_state)

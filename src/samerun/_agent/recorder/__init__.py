@@ -15,11 +15,13 @@ def install(job: Recording) -> None:
         replicated,
         samples,
         signatures,
+        statements,
         step_events,
     )
 
     recording.configure(job)
     for part in (collectives, replicated, initial_weights, samples, draw_events, step_events, graphs, signatures):
         part.install()
+    statements.install()
     evaluation.install()
     ending.install()

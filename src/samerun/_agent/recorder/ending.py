@@ -2,7 +2,9 @@
 
 import atexit
 import faulthandler
+import linecache
 import os
+import re
 import signal
 import sys
 import threading
@@ -14,7 +16,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from samerun._agent import manifest
+from samerun._agent import emulation, manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.batches import feed
@@ -22,9 +24,11 @@ from samerun._agent.loop.signals import position, thread
 from samerun._agent.recorder import evaluation, initial_weights
 from samerun._agent.recorder.recording import diagnostics, guarded, is_checking, recorder
 from samerun._agent.recorder.step_events import write_last_steps
-from samerun._agent.user_code import Frame, is_users
+from samerun._agent.user_code import Frame, is_a_librarys, is_users
+from samerun._core.errors import OWN_FAILURE, SamerunError
 from samerun._core.record import schema
 
+_HANDING_ON = re.compile(r"\b(call|func|handle|module)\b|\*args")
 _COMMUNICATION = ("gloo", "nccl", "connection closed by peer", "connection reset", "timed out", "broken pipe")
 
 
@@ -60,11 +64,25 @@ def _raised_at(error: BaseException) -> tuple[Frame, ...]:
 
 
 def _without_samerun(error: BaseException) -> str:
-    """The traceback that the script would have had by itself."""
+    """The traceback that the script would have had by itself, unless it is samerun that failed."""
+    if _is_the_stand_ins(error):
+        return f"{OWN_FAILURE}\n{''.join(traceback.format_exception(error))}"
     report = traceback.TracebackException.from_exception(error)
     own = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__) if _is_own(frame)}
     report.stack[:] = [frame for frame in report.stack if frame.filename not in own]
     return "".join(report.format())
+
+
+def _is_the_stand_ins(error: BaseException) -> bool:
+    """Raised in its own work, and not in a call that it only hands on. The recorder's failures end no script."""
+    for depth, (frame, line) in enumerate(reversed(list(traceback.walk_tb(error.__traceback__)))):
+        if is_users(frame) or is_a_librarys(frame) or isinstance(error, SamerunError):
+            return False
+        if frame.f_globals.get("__name__", "").startswith(emulation.__name__):
+            return not _HANDING_ON.search(linecache.getline(frame.f_code.co_filename, line))
+        if not depth and frame.f_globals.get("__name__") == intercept.__module__:
+            return True
+    return False
 
 
 def _is_own(frame: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import models, steps
+from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.models import Model
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.recorder.recording import guarded, is_checking, recorder
@@ -132,7 +133,31 @@ def _forward(forward: steps.Forward) -> None:
     describe(forward.model, forward.with_gradients)
 
 
+def _watch_calls() -> None:
+    """A copy of the weights that differs between ranks does no harm if it is overwritten before it is called."""
+    called: ByIdentity[bool] = ByIdentity()
+
+    def note(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not position().steps:
+            called[module] = True
+        return call(module, *args, **kwargs)
+
+    @guarded
+    def write(optimizer: Any) -> None:
+        if position().steps:
+            return
+        held = set(map(id, steps.parameters_of(optimizer)))
+        tensors = [(model.key, one) for model in models.known_models() for one in model.tensors()]
+        used = (f"{key}/{one.name}" for key, one in tensors if id(one.tensor) not in held and one.module in called)
+        recorder().add(schema.Called(list(used)))
+
+    intercept("torch.nn:Module._call_impl", Layer.RECORDER, note)
+    steps.gradients_ready.connect(write)
+
+
 def install() -> None:
+    if is_checking():
+        _watch_calls()
     intercept("torch.nn:Module.load_state_dict", Layer.RECORDER, _load_state)
     intercept("torch.nn.parallel.distributed:DistributedDataParallel.__init__", Layer.RECORDER, _wrap)
     intercept("torch.distributed.distributed_c10d:broadcast", Layer.RECORDER, _broadcast)

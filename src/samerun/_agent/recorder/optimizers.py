@@ -12,6 +12,7 @@ from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import models, steps
 from samerun._agent.loop.identity import ByIdentity
+from samerun._agent.loop.signals import thread
 from samerun._agent.recorder import initial_weights
 from samerun._agent.recorder.recording import guarded, recorder
 from samerun._agent.user_code import Stack, user_stack
@@ -31,7 +32,7 @@ def _frameworks() -> list[str]:
     return [framework.name for framework in frameworks.ALL if framework.drives(calling)]
 
 
-def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
+def describe(optimizer: Optimizer, number: int, inner_backward: Stack) -> schema.Optimizer:
     own = steps.parameters_of(optimizer)
     for model in models.models_holding(own):
         initial_weights.describe(model, training=True)
@@ -50,6 +51,7 @@ def describe(optimizer: Optimizer, number: int) -> schema.Optimizer:
         stale=sum(id(tensor) not in names and tensor.grad is None and tensor.requires_grad for tensor in own),
         orphans=[name for name, tensor in named.items() if tensor.grad is not None and id(tensor) not in held],
         settings=_settings(optimizer),
+        inner_backward_site=record.site(inner_backward if thread.module_depth else ()),
     )
 
 

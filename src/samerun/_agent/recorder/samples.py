@@ -1,11 +1,12 @@
 """Records loaders' passes, and which samples are trained on and evaluated."""
 
 import contextlib
+import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, Subset, get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
@@ -75,8 +76,16 @@ def _begin(source: Pass) -> None:
             workers=loader.num_workers,
             dispatched=source.dispatched,
             sampler_site=record.site(built[0]) if built else schema.NO_SITE,
+            subset=_subset_digest(loader.dataset),
         )
     )
+
+
+def _subset_digest(dataset: Any) -> int | None:
+    if not isinstance(dataset, Subset):
+        return None
+    spread = range(0, len(dataset), len(dataset) // 64 + 1)
+    return zlib.crc32(str(loaders.behind_subsets(dataset, spread, subclasses=True)[1]).encode())
 
 
 @guarded
@@ -110,8 +119,10 @@ def _delivered(batch: Batch) -> None:
             batches.trained.connect(_trained)
         if source.number not in seen.recorded or not _is_full(not source.evaluates):
             # The data set may be gone by the time that the batch is used.
-            _, behind = loaders.behind_subsets(source.loader.dataset, batch.indices or (), subclasses=True)
-            batch.notes["indices"] = batch.indices and behind
+            dataset, indices = source.loader.dataset, batch.indices
+            if indices and isinstance(dataset, Subset):
+                _, indices = loaders.behind_subsets(dataset, indices, subclasses=True)
+            batch.notes["indices"] = indices
     if record.status.batches % 16 == 0 and record.is_open and not record.is_fresh():
         record.sync()
 
@@ -142,6 +153,7 @@ def write(batch: Batch, training: bool) -> None:
         site=record.site(batch.stack),
         worker=batch.notes.get("worker"),
         seeded=bool(batch.notes.get("seeded")),
+        parts=batch.parts,
     )
     if source is not None:
         seen.recorded.add(source.number)

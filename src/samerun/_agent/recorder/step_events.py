@@ -47,6 +47,7 @@ class _Steps:
         self.measurement: Measurement | None = None
         self.clip: tuple[Any, schema.Clip] | None = None
         self.forward: Stack = ()
+        self.inner_backward: Stack = ()
         self.is_wrapped = False
         self.synchronised = False
 
@@ -61,7 +62,7 @@ def _before(optimizer: Optimizer) -> None:
     state = record.state(_Steps)
     if (followed := state.followed.get(optimizer)) is None:
         followed = state.followed[optimizer] = Followed(state.count)
-        record.add(optimizers.describe(optimizer, state.count))
+        record.add(optimizers.describe(optimizer, state.count, state.inner_backward))
         state.count += 1
     if _is_kept(followed.steps, _DENSE_MEASUREMENTS):
         state.measurement = Measurement(optimizers.named_parameters(), steps.parameters_of(optimizer), followed.steps)
@@ -74,9 +75,10 @@ def _after(optimizer: Optimizer) -> None:
     followed = state.followed[optimizer]
     measurement, clip, state.measurement, state.clip = state.measurement, state.clip, None, None
     step = _count(optimizer, followed, here.samples - followed.samples, here.micro_batch)
-    followed.samples = here.samples
+    followed.samples, state.inner_backward = here.samples, ()
     if step is None:
         return
+    step.skipped = here.skipping
     if measurement is None:
         record.add(step)
     else:
@@ -180,6 +182,11 @@ def _backward_begins() -> None:
         record.sync()
 
 
+@guarded
+def _inner_backward() -> None:
+    recorder().state(_Steps).inner_backward = user_stack()
+
+
 def _backward_ended() -> None:
     recorder().status.inside = ""
 
@@ -190,6 +197,7 @@ def install() -> None:
     steps.forward_begins.connect(_forward)
     steps.backward_begins.connect(_describe_backward)
     steps.backward_begins.connect(_backward_begins)
+    steps.inner_backward_begins.connect(_inner_backward)
     steps.backward_ended.connect(_backward_ended)
     steps.gradients_ready.connect(_before)
     steps.stepped.connect(_after)

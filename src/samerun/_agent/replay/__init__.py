@@ -9,6 +9,7 @@ def install(instructions: str) -> None:
         evaluations,
         float32,
         inputs,
+        kinks,
         modes,
         paired_batches,
         paired_draws,
@@ -25,7 +26,7 @@ def install(instructions: str) -> None:
     stage.install(Path(instructions))
     # In this order, each listener sees what the earlier ones have made alike.
     for part in (
-        *(float32, seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
+        *(float32, kinks, seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
         *(evaluations, printing, tracing, calls, settings, step_comparison),
     ):
         part.install()

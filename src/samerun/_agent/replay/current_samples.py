@@ -1,13 +1,20 @@
 """The ids of the samples that this process is working on."""
 
 import collections
-from collections.abc import Hashable
+import inspect
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
 
 from samerun._agent.loop.batches import Batch, feed
-from samerun._agent.loop.signals import position
+from samerun._agent.loop.signals import position, thread
 from samerun._agent.replay import stage
-from samerun._core.replay import Deal
+from samerun._core.replay import Deal, nested
 
 _LOADERS = 16
 _PASS = 1 << 36
@@ -23,9 +30,18 @@ class OneSample:
     drawn: collections.Counter[str] = field(default_factory=collections.Counter)
 
 
-# Set while the replay collates a batch, which is before the script has it.
-collating: list[int] | None = None
-collated: OneSample | None = None
+class _Making(threading.local):
+    """What a thread does to a batch before the training loop has it."""
+
+    # While the replay collates: the batch's notes, and the sample that the collate function is at.
+    collating: dict[str, Any] | None = None
+    collated: OneSample | None = None
+    # The batch that a loader gave this thread last, and the generators that were running then.
+    newest: weakref.ref[Batch] | None = None
+    generators: Collection[CodeType] = ()
+
+
+making = _Making()
 
 
 def ids_of(loader: int, number: int, batch: int, size: int | None = None, place: int | None = None) -> list[int]:
@@ -43,7 +59,7 @@ def ids_of(loader: int, number: int, batch: int, size: int | None = None, place:
     start = first + batch * deal.width * deal.size
     if deal.interleaved:
         return list(range(start + place, start + deal.width * size, deal.width))
-    return list(range(start + place * size, start + (place + 1) * size))
+    return nested(list(range(start + place * size, start + (place + 1) * size)), deal.block)
 
 
 def has_no_loader() -> bool:
@@ -58,10 +74,40 @@ def loose_ids(number: int) -> list[int]:
     return ids_of(0, 0, number) if stage.deals() else []
 
 
+def note_delivery(batch: Batch) -> None:
+    making.newest = weakref.ref(batch)
+    making.generators = {code for code in _running() if code.co_flags & inspect.CO_GENERATOR}
+
+
+def _running() -> Iterator[CodeType]:
+    return (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is not globals())
+
+
+def reads_ahead() -> bool:
+    trainer = feed().trainer or threading.main_thread()
+    return trainer is not threading.current_thread() and (making.newest or making.collating) is not None
+
+
+def being_made() -> dict[str, Any] | None:
+    """The notes of a batch that is being collated, or transformed by a prefetcher ahead of the loop."""
+    if making.collating is not None:
+        return making.collating
+    batch = None if making.newest is None else making.newest()
+    if batch is None or batch.use != "waiting" or "loader" not in batch.notes or thread.module_depth:
+        return None
+    is_prefetcher = making.generators and any(code in making.generators for code in _running())
+    return batch.notes if is_prefetcher or reads_ahead() else None
+
+
+def occasion() -> int:
+    """The same on both sides for all batches of one step."""
+    return int((being_made() or {}).get("occasion", stage.turn()))
+
+
 def current_batch() -> tuple[Hashable, list[int]]:
     """Something that stands for the batch in hand, and its samples' ids."""
-    if collating is not None:
-        return ("collating", collating[0], id(collating)), collating
+    if (notes := being_made()) is not None:
+        return notes.setdefault("token", object()), notes["ids"]
     if has_no_loader():
         return position().backwards, loose_ids(feed().loose_batches)
     batch = feed().current()

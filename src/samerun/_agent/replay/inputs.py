@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from samerun._agent.loop import steps
@@ -78,7 +79,9 @@ def _forward_ended(forward: steps.Forward, output: Any) -> None:
 def note_operands(name: str, operands: tuple[Any, ...]) -> None:
     """With no loader, targets reach the loss by a path of their own, so they are verified where they arrive."""
     given = [(place, value) for place, value in enumerate(operands) if isinstance(value, Tensor)]
-    if stage.is_traced() and any(value.grad_fn is not None for _, value in given) and (stack := user_stack()):
+    # Without gradients, as in an initialiser, torch may refuse to say what a view was made by.
+    is_traced = stage.is_traced() and torch.is_grad_enabled()
+    if is_traced and any(value.grad_fn is not None for _, value in given) and (stack := user_stack()):
         for place, value in given:
             if value.numel() >= len(current_samples.training_batch()[1]):
                 _keep(f"{Path(stack[0].file).name}:{stack[0].line} {name}({place})", value, False, stack)

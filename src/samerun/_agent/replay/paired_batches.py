@@ -24,12 +24,13 @@ from samerun._agent.loop.batches import Batch, Pass
 from samerun._agent.loop.loaders import Collation, Fetch
 from samerun._agent.loop.signals import thread
 from samerun._agent.replay import current_samples, dataset_contents, paired_rows, saved_bytes, seeding, stage
-from samerun._agent.replay.current_samples import OneSample
+from samerun._agent.replay.current_samples import OneSample, making
 from samerun._agent.skim.session import is_near
 from samerun._agent.user_code import Stack
 from samerun._core.replay import Sample, Sampled
 from samerun._tensors import fingerprints
 from samerun._tensors.access import tensors_in
+from samerun._tensors.keyed import mix
 from samerun._tensors.sketches import of_sample
 
 _MOST_INDICES = 200_000
@@ -42,6 +43,7 @@ class _Reading:
     loader: int
     number: int
     collated: int = 0
+    made: int = 0
     # The batches whose indices are in `sampled`.
     noted: int = 0
     # Where one rank reads for all: the ids that are next.
@@ -53,6 +55,7 @@ class _Indices(list[int]):
     """Into the data set behind any Subset. They go to a loader's worker with the samples' ids."""
 
     ids: list[int]
+    in_pass = 0
     is_leads = False
     one_by_one = False
 
@@ -114,6 +117,7 @@ def _next_index(call: Call, iterator: Any, /) -> Any:
     batch = iterator._sampler_iter.taken - 1
     _note_sampled(reading, source, own, iterator._dataset, batch)
     indices.ids = current_samples.ids_of(reading.loader, reading.number, batch, len(own))
+    indices.in_pass = batch
     indices.one_by_one = stage.deals()[reading.loader].augmented
     name = f"index {reading.loader} of {len(dataset)}"
     offers = zip(indices.ids, own, strict=False)
@@ -155,7 +159,7 @@ def _fetch(call: Call, fetcher: Any, indices: Any, /) -> Any:
     dataset, _ = loaders.behind_subsets(fetcher.dataset)
     if fetch is None:
         return fetcher.collate_fn([dataset[index] for index in indices])
-    fetch.notes.update(ids=indices.ids, indexed=indices.is_leads)
+    fetch.notes.update({"ids": indices.ids, "indexed": indices.is_leads, "in pass": indices.in_pass})
     many = getattr(dataset, "__getitems__", None)
     if many and not (indices.one_by_one and indices.ids):
         return fetcher.collate_fn(many(list(indices)))
@@ -193,8 +197,12 @@ class _Dealer(Collation):
     def collate(self, fetch: Fetch, source: Pass, collate: Call) -> Any:
         samples, reading = fetch.data.samples, _readings.get(source)
         if reading is None:
-            return _collated(collate, samples, fetch.notes.get("ids", []))
+            return _collated(collate, samples, fetch.notes)
         seeding.end_setup()
+        deal = stage.deals()[reading.loader]
+        in_pass = fetch.notes.get("in pass", reading.made // (deal.width if deal.dispatched else 1))
+        fetch.notes["occasion"] = mix(reading.loader, reading.number, in_pass // deal.each_step)
+        reading.made += 1
         if not (fetch.by_sample and isinstance(samples, list)):
             return _whole_batch(collate(samples), fetch, reading)
         ids = fetch.notes["ids"] if "ids" in fetch.notes else _next_ids(reading, len(samples))
@@ -209,7 +217,7 @@ class _Dealer(Collation):
         elif not is_indexed:
             ids = []
         fetch.notes["ids"] = ids
-        return _collated(collate, samples, ids)
+        return _collated(collate, samples, fetch.notes)
 
 
 def _next_ids(reading: _Reading, size: int) -> list[int]:
@@ -231,14 +239,14 @@ def _whole_batch(data: Any, fetch: Fetch, reading: _Reading) -> Any:
     return paired_rows.deal_nested(data, ids, reading.loader, "batch") if fetch.notes["ids"] else data
 
 
-def _collated(collate: Call, samples: Any, ids: list[int]) -> Any:
-    if not ids:
+def _collated(collate: Call, samples: Any, notes: dict[str, Any]) -> Any:
+    if not notes.get("ids"):
         return collate(samples)
-    current_samples.collating = ids
+    making.collating = notes
     try:
-        return collate(_Followed(samples, ids))
+        return collate(_Followed(samples, notes["ids"]))
     finally:
-        current_samples.collating = current_samples.collated = None
+        making.collating = making.collated = None
 
 
 class _Followed(list[Any]):
@@ -250,13 +258,13 @@ class _Followed(list[Any]):
         self._ids = dict(zip(map(id, samples), ids, strict=False))
 
     def __iter__(self) -> Iterator[Any]:
-        ids, outer = self._ids, current_samples.collated
+        ids, outer = self._ids, making.collated
         try:
             for sample in super().__iter__():
-                current_samples.collated = OneSample(ids[id(sample)]) if id(sample) in ids else None
+                making.collated = OneSample(ids[id(sample)]) if id(sample) in ids else None
                 yield sample
         finally:
-            current_samples.collated = outer
+            making.collated = outer
 
 
 class _Packed:
@@ -282,6 +290,7 @@ def _label(batch: Batch) -> None:
         )
     if "ids" in batch.notes:
         batch.notes["loader"] = reading.loader
+        current_samples.note_delivery(batch)
     # Lightning and Trainer know a loader's length, and never ask for the batch after its last.
     if reading.sampled is not None and _is_exhausted(batch.source, reading):
         reading.sampled.complete = True

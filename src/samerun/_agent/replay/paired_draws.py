@@ -2,10 +2,12 @@
 
 import collections
 import json
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +21,10 @@ from samerun._agent.loop.steps import in_backward
 from samerun._agent.noise import keyed_draws
 from samerun._agent.noise.keyed_draws import CannotKey
 from samerun._agent.replay import current_samples, facts, modules, seeding, stage
+from samerun._agent.replay.current_samples import OneSample, making
 from samerun._agent.skim.session import is_near
 from samerun._agent.user_code import Stack, user_stack
-from samerun._core.replay import DrawSite, Pairing
+from samerun._core.replay import DrawSite, Frame, Pairing
 from samerun._tensors import keyed, sample_axis
 from samerun._tensors.access import is_lazy
 from samerun._tensors.keyed import mix
@@ -71,13 +74,23 @@ _MOST_SHAPES = 12
 # With one key for all of a place's draws, a loop that draws until it gets something else would never end.
 _ALIKE_IN_A_ROW = 1024
 
-_keys = Keys(seed=0)
-# For the batch in hand: the lines that have drawn, in order, under each name.
-_lines: dict[str, list[Hashable]] = {}
-_lines_of: Hashable = None
+
+class _InHand(threading.local):
+    """For the batch that a thread is at."""
+
+    def __init__(self) -> None:
+        self.keys = Keys(seed=0)
+        self.batch: Hashable = None
+        self.samples = 0
+        # The lines that have drawn, in order, under each name.
+        self.lines: dict[str, list[Hashable]] = {}
+        self.calls: collections.Counter[str] = collections.Counter()
+        # Where a loop over its rows is.
+        self.row: OneSample | None = None
+
+
+_hand = _InHand()
 _last_turn: dict[str, int] = {}
-_calls: collections.Counter[str] = collections.Counter()
-_samples = 0
 # With no loader: the lines that chose rows before the first forward pass, and how often for each batch.
 _choosers: set[Hashable] = set()
 _chosen: collections.Counter[tuple[int, Hashable]] = collections.Counter()
@@ -91,7 +104,7 @@ def _seeded(draw: Draw, key: int) -> Any:
     return keyed_draws.salted(draw, key) if draw.library == "torch" else keyed_draws.shared_numbers(draw, key)
 
 
-def _for_one_sample(draw: Draw, sample: current_samples.OneSample, alike: bool = False) -> Any:
+def _for_one_sample(draw: Draw, sample: OneSample, alike: bool = False) -> Any:
     earlier = sample.drawn[draw.name]
     sample.drawn[draw.name] += 1
     return _seeded(draw, mix(sample.id, draw.name, earlier // _ALIKE_IN_A_ROW if alike else earlier))
@@ -109,35 +122,36 @@ def _in_a_fetch(draw: Draw, proceed: Callable[[], Any]) -> Any:
 
 
 def _note_fetched(batch: Batch) -> None:
+    for key, (arguments, at) in batch.notes.get("facts", {}).items():
+        _note_draw(key, arguments, at)
     for described, frame in batch.notes.get("drawn", {}).items():
         stage.note(stage.report.neutralised, "augmentation (keyed by sample)")
         facts.note(f"augmentation {described}", True, lambda frame=frame: frame)  # type: ignore[misc]
 
 
 def _site(draw: Draw, stack: Stack, batch: Hashable, ids: list[int]) -> str:
-    global _lines_of, _samples
-    if _lines_of != (stage.turn(), batch) and not steps.in_backward():
+    if _hand.batch != (now := (current_samples.occasion(), batch)) and not steps.in_backward():
         _count_calls()
-        _lines_of, _samples = (stage.turn(), batch), len(ids)
-        _lines.clear()
+        _hand.batch, _hand.samples, _hand.row = now, len(ids), None
+        _hand.lines.clear()
     # An evaluation that only one rank makes must not move the order of the draws that train.
     caller = "" if torch.is_grad_enabled() or thread.module_depth or not stack else f" in {stack[0].function}"
     name = "dropout" if draw.kind == "dropout" else draw.name
     base = f"{modules.innermost()}:{name}{'' if torch.is_grad_enabled() else ' without gradients'}{caller}"
     if draw.kind == "dropout":
         return base
-    lines, line = _lines.setdefault(base, []), (stack[:1], draw.caller.f_code, draw.caller.f_lasti)
+    lines, line = _hand.lines.setdefault(base, []), (stack[:1], draw.caller.f_code, draw.caller.f_lasti)
     if line not in lines:
         lines.append(line)
     return f"{base} {lines.index(line) + 1}"
 
 
 def _count_calls() -> None:
-    for site, count in _calls.items():
+    for site, count in _hand.calls.items():
         calls = stage.report.draws[site].calls
-        if (_samples, count) not in calls and len(calls) < _MOST_SHAPES:
-            calls.append((_samples, count))
-    _calls.clear()
+        if (_hand.samples, count) not in calls and len(calls) < _MOST_SHAPES:
+            calls.append((_hand.samples, count))
+    _hand.calls.clear()
 
 
 def _note(site: str, draw: Draw, samples: int, axis: int | None, shape: tuple[int, ...]) -> None:
@@ -147,9 +161,9 @@ def _note(site: str, draw: Draw, samples: int, axis: int | None, shape: tuple[in
         known = stage.report.draws[site] = DrawSite(draw.kind, bool(thread.module_depth), torch.is_grad_enabled())
     known.turns += _last_turn.get(site) != stage.turn()
     _last_turn[site] = stage.turn()
-    _calls[site] += 1
+    _hand.calls[site] += 1
     described = [samples, -1 if axis is None else axis, *shape]
-    if _calls[site] == 1 and described not in known.shapes and len(known.shapes) < _MOST_SHAPES:
+    if _hand.calls[site] == 1 and described not in known.shapes and len(known.shapes) < _MOST_SHAPES:
         known.shapes.append(described)
 
 
@@ -168,7 +182,7 @@ def _with_rate(draw: Draw, rate: float) -> Draw:
 def _dropout(draw: Draw) -> Any:
     batch, ids = current_samples.current_batch()
     base = _site(draw, (), batch, ids)
-    key, samples, earlier = _keys.next(stage.turn(), batch, base, ids)
+    key, samples, earlier = _hand.keys.next(current_samples.occasion(), batch, base, ids)
     site, given = f"{base} {earlier + 1}", draw.args[0] if draw.args else next(iter(draw.kwargs.values()))
     rate = facts.note(f"dropout {site}", dropout_rate(draw), modules.place_of_innermost)
     # Attention and recurrent layers drop as `dropout` does. Of a kind that cannot be keyed, nothing else would show.
@@ -209,15 +223,20 @@ def _keyed_dropout(draw: Draw, given: Tensor, key: int, samples: Any, hint: int 
 def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
     batch, ids = current_samples.current_batch()
     site = _site(draw, stack, batch, ids)
-    key, samples, earlier = _keys.next(stage.turn(), batch, site, ids)
+    key, samples, earlier = _hand.keys.next(current_samples.occasion(), batch, site, ids)
     if _chooses_rows(draw):
         key, samples, earlier = _for_chosen_rows(site, stack)
-    facts.note(f"draw {site}", seeding.arguments_of(draw), lambda: stage.here(stack))
     pairing: Pairing | None = stage.told.pairings.get(site)
+    if pairing == "in rows" and _hand.row is not None:
+        return _for_one_sample(draw, _hand.row)
+    _note_draw(f"draw {site}", seeding.arguments_of(draw), stage.here(stack))
     if draw.kind == "permutation":
-        result = _shared(draw, mix(key, earlier))
+        result = (_turned if _pairs_rows(draw, len(samples)) else _shared)(draw, mix(key, earlier))
         _note(site, draw, len(samples), None, drawn_shape(draw, result))
         return result
+    if draw.caller.f_globals.get("__name__") == "torch.nn.init":
+        # A lazy layer's first weights.
+        return _shared(draw, mix(key, earlier))
     result = proceed()
     shape = drawn_shape(draw, result)
     axis = sample_axis.guess(shape, len(samples), pairing if isinstance(pairing, int) else None) if samples else None
@@ -233,12 +252,39 @@ def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
     stage.note(stage.report.neutralised, "noise (keyed by sample)")
     if pairing == "rows":
         rounds, row = divmod(earlier, len(samples))
-        return _shared(draw, mix(key, samples[row], rounds))
+        _hand.row = OneSample(mix(key, samples[row], rounds))
+        return _shared(draw, _hand.row.id)
     try:
         return keyed_draws.keyed_numbers(draw, result, mix(key, earlier), samples, axis)
     except CannotKey:
         _doubt(f"`{draw.name}`{_at(stack)}")
         return _seeded(draw, mix(key, earlier, *samples))
+
+
+def _note_draw(key: str, arguments: str, at: Frame | None) -> None:
+    """When another thread draws is chance, so its facts wait for their batch's turn."""
+    if current_samples.reads_ahead() and (notes := current_samples.being_made()) is not None:
+        notes.setdefault("facts", {})[key] = arguments, at
+    else:
+        facts.note(key, arguments, lambda: at)
+
+
+def _pairs_rows(draw: Draw, samples: int) -> bool:
+    if not stage.told.paired or draw.name not in ("randperm", "permutation", "shuffle") or not draw.args:
+        return False
+    return samples == (len(draw.args[0]) if isinstance(draw.args[0], Sized) else draw.args[0])
+
+
+def _turned(draw: Draw, key: int) -> Any:
+    """One of the permutations that it might have drawn, and the same pairs in a batch of any size."""
+    given = draw.args[0]
+    turn = [*range(1, len(given) if isinstance(given, Sized) else given), 0]
+    if draw.name == "randperm":
+        return draw.run().copy_(torch.tensor(turn))
+    if draw.name == "permutation":
+        return np.asarray(given)[turn] if isinstance(given, Sized) else np.array(turn)
+    given[:] = [*given[1:], given[0]] if isinstance(given, list) else given[turn]
+    return None
 
 
 def _shared(draw: Draw, key: int) -> Any:
@@ -277,14 +323,16 @@ def _key(draw: Draw, proceed: Callable[[], Any]) -> Any:
     caller = draw.caller.f_globals.get("__name__")
     if draw.is_loaders_seed or caller in _SAMPLERS or not is_near():
         return proceed()
+    if _is_a_bystander():
+        return proceed()
     _check_generator()
     stack = () if draw.kind == "dropout" else user_stack()
     try:
         if draw.kind == "dropout":
             return _dropout(draw)
-        if current_samples.collated is not None and not stage.told.flat_noise:
+        if making.collated is not None and not stage.told.flat_noise:
             facts.note(f"augmentation {seeding.arguments_of(draw)}", True)
-            return _for_one_sample(draw, current_samples.collated)
+            return _for_one_sample(draw, making.collated)
         if _is_setup(draw, stack) or (draw.kind == "permutation" and _orders_the_data(draw)):
             seeding.note(draw)
             return proceed()
@@ -296,8 +344,14 @@ def _key(draw: Draw, proceed: Callable[[], Any]) -> Any:
         _expected[:] = [(generator, generators.state_digest(generator)) for generator, _ in _expected]
 
 
+def _is_a_bystander() -> bool:
+    """A thread that reads samples or writes logs, and is at no batch that was dealt."""
+    is_other = feed().trainer not in (None, threading.current_thread())
+    return is_other and not (thread.module_depth or in_backward() or current_samples.being_made())
+
+
 def _is_setup(draw: Draw, stack: Stack) -> bool:
-    if position().backwards or thread.module_depth or current_samples.collating is not None:
+    if position().backwards or thread.module_depth or making.collating is not None:
         return False
     if draw.caller.f_globals.get("__name__") == "torch.nn.init":
         return True

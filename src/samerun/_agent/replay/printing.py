@@ -10,19 +10,22 @@ from typing import Any
 
 from torch import Tensor
 
-from samerun._agent import manifest
+from samerun._agent import frameworks, manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, loaders
 from samerun._agent.loop.batches import Pass
 from samerun._agent.loop.signals import thread
 from samerun._agent.replay import stage
-from samerun._core.replay import COLLECTED, Line
+from samerun._core.replay import COLLECTED, Frame, Line
 
 _LONGEST_LINE = 2000
 _MOST_LINES_IN_A_TURN = 4000
+_MOST_METRICS = 256
 _DIGIT = re.compile(r"\d|nan|inf")
 # For each pass: the turn of its last batch, and how many lines there were by then.
 _last_batch: weakref.WeakKeyDictionary[Pass, tuple[int, int]] = weakref.WeakKeyDictionary()
+# By a metric's name: where the script gave it to a framework, which reports it from its own code.
+_logged: dict[str, Frame | None] = {}
 _listeners: weakref.WeakSet["_Listener"] = weakref.WeakSet()
 
 
@@ -30,7 +33,8 @@ def note(text: str) -> None:
     if thread.fetch is not None or not _DIGIT.search(text) or not stage.in_range():
         return
     lines = stage.report.lines
-    lines.append(Line(stage.turn(), text[:_LONGEST_LINE], stage.here()))
+    given_at = next((frame for name, frame in _logged.items() if name in text), None)
+    lines.append(Line(stage.turn(), text[:_LONGEST_LINE], given_at or stage.here()))
     # A summary comes first or last.
     if len(lines) > _MOST_LINES_IN_A_TURN and lines[-_MOST_LINES_IN_A_TURN - 1].turn == stage.turn():
         del lines[-_MOST_LINES_IN_A_TURN // 2]
@@ -125,6 +129,15 @@ def _tracked(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
+def _log(call: Call, owner: Any, /, name: str, *args: Any, **kwargs: Any) -> Any:
+    if name not in _logged and len(_logged) < _MOST_METRICS:
+        # Longest first, since one name may be a part of another.
+        known = {**_logged, name: stage.here()}
+        _logged.clear()
+        _logged.update(sorted(known.items(), key=lambda pair: -len(pair[0])))
+    return call(owner, name, *args, **kwargs)
+
+
 def collected(metrics: Mapping[str, Any]) -> None:
     for text in _values(metrics):
         note(f"{COLLECTED} {text}")
@@ -147,3 +160,5 @@ def install() -> None:
     intercept("builtins:open", Layer.REPLAY, _open)
     for target in manifest.REPORTING:
         intercept(target, Layer.REPLAY, _tracked)
+    for target in frameworks.every(lambda one: one.logging_a_metric):
+        intercept(target, Layer.REPLAY, _log)

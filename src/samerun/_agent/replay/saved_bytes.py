@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import struct
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,16 @@ _HEAD = struct.Struct("<IQ")
 _index: dict[str, tuple[int, int, int]] = {}
 _own: dict[int, int] = {}
 _is_read = False
+# A thread may read batches ahead.
+_one_thread = threading.Lock()
 
 
 def put(name: str, content: bytes | memoryview) -> None:
+    with _one_thread:
+        _put(name, content)
+
+
+def _put(name: str, content: bytes | memoryview) -> None:
     if (file := _own.get(os.getpid())) is None:
         path = Path(stage.told.store, f"{os.getpid()}.shelf")
         file = _own[os.getpid()] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -48,8 +56,9 @@ def _read_index() -> None:
 
 
 def _find(name: str) -> tuple[int, int, int] | None:
-    if not (_is_read or stage.told.lead):
-        _read_index()
+    with _one_thread:
+        if not (_is_read or stage.told.lead):
+            _read_index()
     return _index.get(name)
 
 

@@ -71,7 +71,8 @@ def assign(tensor: Any, values: Tensor) -> None:
 
 
 def perturb(values: Tensor, size: float, name: str) -> Tensor:
-    """Each element up or down by that share of itself, in place, and alike on every rank."""
+    """Each element up or down by that share of itself, alike on every rank. In place, if it is contiguous."""
+    values = values.contiguous()
     if size and values.is_floating_point():
         signs = np.random.PCG64(zlib.crc32(name.encode()))
         for chunk in values.view(-1).split(_CHUNK):

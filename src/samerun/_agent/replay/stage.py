@@ -2,14 +2,18 @@
 
 import atexit
 import bisect
+import functools
 import json
 import os
 import pickle
 import sys
 import threading
+import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from samerun._agent import manifest
@@ -23,6 +27,9 @@ from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record.schema import Status
 from samerun._core.replay import Deal, Frame, Instructions, Report
 from samerun._tensors import exchange
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 told: Instructions
 report = Report()
@@ -64,6 +71,17 @@ def is_traced() -> bool:
     return turn() == told.traced_turn and is_compared()
 
 
+def unwatched(work: Callable[P, T]) -> Callable[P, T]:
+    """For samerun's own arithmetic, which the stand-in and the tracing would follow call by call."""
+
+    @functools.wraps(work)
+    def plainly(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch._C.DisableTorchFunction():
+            return work(*args, **kwargs)
+
+    return plainly
+
+
 def here(stack: Stack | None = None) -> Frame | None:
     return next(iter(user_stack() if stack is None else stack), None)
 
@@ -103,12 +121,14 @@ def give_up(reason: str) -> NoReturn:
     stop()
 
 
-def _end(crashed: bool) -> None:
+def _end(error: BaseException | None) -> None:
     global _training_process
+    if error is not None:
+        Path(told.output, f"{os.getpid()}.traceback").write_text("".join(traceback.format_exception(error)))
     if _training_process == os.getpid() and report.steps:
-        if not crashed:
+        if error is None:
             finishing()
-        _write("crashed" if crashed else "finished")
+        _write("finished" if error is None else "crashed")
         _training_process = None
 
 
@@ -117,9 +137,9 @@ def _ending(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     try:
         result = call(*args, **kwargs)
     except BaseException as error:
-        _end(crashed=not isinstance(error, SystemExit) or error.code not in (None, 0))
+        _end(None if isinstance(error, SystemExit) and error.code in (None, 0) else error)
         raise
-    _end(crashed=False)
+    _end(None)
     return result
 
 
@@ -130,7 +150,7 @@ def _before_destroying(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def _at_exit() -> None:
     thread.fetch = None
-    _end(crashed=hasattr(sys, "last_value"))
+    _end(getattr(sys, "last_value", None))
 
 
 def install(file: Path) -> None:

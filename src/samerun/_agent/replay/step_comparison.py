@@ -65,6 +65,7 @@ def _scale(call: Call, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call(scaler, *args, **kwargs)
 
 
+@stage.unwatched
 def _gradients_ready(optimizer: Optimizer) -> None:
     global _current, _beyond
     told, turn = stage.told, stage.turn()
@@ -80,7 +81,7 @@ def _gradients_ready(optimizer: Optimizer) -> None:
     if not turn and any(id(t) not in names and t.grad is not None for t in steps.parameters_of(optimizer)):
         stage.give_up(
             "the optimizer steps tensors that the reference's weights could not be put into; turn DeepSpeed's ZeRO off "
-            "for the check, or call a model with lazy layers once before it trains"
+            "for the check"
         )
     report = _current = StepReport(turn, type(optimizer).__name__, _ids.copy())
     stage.report.steps.append(report)

@@ -16,8 +16,8 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import models, steps
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.replay import current_samples, stage, weight_comparison
-from samerun._agent.user_code import user_stack
-from samerun._core.replay import Traced
+from samerun._agent.user_code import library_in_between, user_stack
+from samerun._core.replay import VIEWS, Traced
 from samerun._tensors import sample_axis
 from samerun._tensors.access import is_distributed, is_readable, tensors_in, whole
 
@@ -35,8 +35,14 @@ def _is_traced() -> bool:
     return stage.is_traced() and not steps.in_backward()
 
 
+def _by_sample(tensor: Tensor, axis: int, samples: int) -> Tensor:
+    if axis == VIEWS:
+        return torch.unflatten(tensor, 0, (-1, samples)).transpose(0, 1)
+    return torch.unflatten(tensor.movedim(axis, 0), 0, (samples, -1))
+
+
 def _rows(tensor: Tensor, axis: int, samples: int) -> Tensor:
-    return tensor.movedim(axis, 0).reshape(samples, -1).double()
+    return _by_sample(tensor, axis, samples).reshape(samples, -1).double()
 
 
 def _summary(rows: Tensor, other: Tensor) -> list[list[float]]:
@@ -47,11 +53,12 @@ def _summary(rows: Tensor, other: Tensor) -> list[list[float]]:
 
 
 def _corner(values: Tensor, axis: int, samples: int, part: slice) -> list[list[float]]:
-    by_sample = values.movedim(axis, 0).unflatten(0, (samples, -1))
+    by_sample = _by_sample(values, axis, samples)
     corner = by_sample[(slice(None), *[part] * (by_sample.dim() - 1))].reshape(samples, -1).double()
     return torch.cat((corner.norm(dim=1, keepdim=True), corner), 1).tolist()
 
 
+@stage.unwatched
 def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
     batch, ids = current_samples.training_batch()
     if not _is_traced() or not ids:
@@ -64,6 +71,7 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
         if not (torch.is_grad_enabled() or module.training):
             continue
         axes = sample_axis.candidates(tensor.shape, len(ids))
+        axes += [VIEWS] * (0 in axes and len(tensor) > len(ids))
         built_at, called_at = (next(iter(stack), None) for stack in (models.built_at(module), user_stack()))
         key = f"{model}/{name} {earlier} {path} {torch.is_grad_enabled()}"
         is_outermost = bool(_outermost) and module is _outermost[0]
@@ -82,6 +90,7 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
             tensor.register_hook(functools.partial(_trace_gradient, traced, values))
 
 
+@stage.unwatched
 def _trace_gradient(traced: Traced, values: Tensor, gradient: Tensor | None) -> None:
     if gradient is None or traced.backward_order is not None:
         return
@@ -117,7 +126,7 @@ class _Reductions(TorchFunctionMode):
         is_scalar = isinstance(result, Tensor) and not result.dim() and result.requires_grad
         reduces = is_scalar and any(isinstance(value, Tensor) and value.dim() for value in args)
         if reduces and not position().micro_batch and _is_traced() and not thread.drawing and (stack := user_stack()):
-            stage.report.loss_at = stack[0]
+            stage.report.loss_at, stage.report.loss_in = stack[0], library_in_between()
         return result
 
 

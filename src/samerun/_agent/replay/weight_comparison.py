@@ -7,12 +7,11 @@ everything between the two steps has run.
 import collections
 import math
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from samerun._agent.frameworks import xla
@@ -76,6 +75,7 @@ def held_tensors() -> list[Tensor]:
     return [tensor for ref in _optimizers if (optimizer := ref()) for tensor in steps.parameters_of(optimizer)]
 
 
+@stage.unwatched
 def entries() -> dict[str, Entry]:
     global _held
     # A script's optimizers may be gone by the time that it ends.
@@ -98,6 +98,7 @@ def entries() -> dict[str, Entry]:
     return found
 
 
+@stage.unwatched
 def follow(moment: str, tensors: Mapping[str, Entry], differs: Listener | None, overwrite: bool = True) -> None:
     """The one place where a tensor is given the lead's values: the lead saves, and any other run compares first."""
     told = stage.told
@@ -181,6 +182,7 @@ def _note_start(name: str, entry: Entry, own: Tensor, theirs: Tensor) -> None:
     stage.report.starts = [*(other for other in stage.report.starts if other.name != name), start]
 
 
+@stage.unwatched
 def _start(moment: str, tensors: dict[str, Entry]) -> None:
     theirs = {} if stage.told.lead else {name: saved for name, (_, saved) in leads(moment).items()}
     for name, (tensor, kind, *_) in tensors.items():
@@ -201,14 +203,20 @@ def _start_model(model: Model, training: bool) -> None:
     if _started.get(model.key, -1) >= training:
         return
     tensors = model.tensors()
-    if any(is_lazy(held.tensor) for held in tensors):
-        # It gets its weights in this call, so the next one must set them.
-        return
     is_first, _started[model.key] = model.key not in _started, training
     # A model that is first called late has been followed since it was built.
     if position().steps and any(held.tensor in _followed for held in tensors):
         return
-    found = {
+    found = _first_entries(model, tensors)
+    _start(f"start {model.key} {training}", found)
+    # Another side may evaluate first where the lead does not.
+    if is_first and training and stage.told.lead:
+        _start(f"start {model.key} False", found)
+    stage.show_progress()
+
+
+def _first_entries(model: Model, tensors: Iterable[Any]) -> dict[str, Entry]:
+    return {
         f"{model.key}/{held.name}": Entry(
             held.tensor,
             "trained" if held.is_parameter else "buffer",
@@ -217,11 +225,15 @@ def _start_model(model: Model, training: bool) -> None:
         for held in tensors
         if is_readable(held.tensor) and held.tensor.layout is torch.strided
     }
-    _start(f"start {model.key} {training}", found)
-    # Another side may evaluate first where the lead does not.
-    if is_first and training and stage.told.lead:
-        _start(f"start {model.key} False", found)
-    stage.show_progress()
+
+
+def _materialise(call: Call, layer: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """A lazy layer gets its weights in its first call, after those of its model were set."""
+    call(layer, *args, **kwargs)
+    for model in models.known_models():
+        found = _first_entries(model, (held for held in model.tensors() if held.module is layer))
+        if found and model.key in _started:
+            _start(f"start {min(found)}", found)
 
 
 def _start_trained_models() -> None:
@@ -261,6 +273,7 @@ def _note_moved(entry: Entry, difference: Difference) -> None:
         stage.report.moved.append(Moved(stage.turn(), entry.kind, difference, stage.here(entry.stack)))
 
 
+@stage.unwatched
 def after_update(held: Collection[int], updates: list[Difference]) -> None:
     """Batch norm's statistics are complete by now, and an evaluation may need them before the next turn."""
     tensors = {name: Entry(tensor, "trained") for name, tensor in parameters().items() if id(tensor) in held}
@@ -326,5 +339,6 @@ def install() -> None:
     steps.optimizer_built.connect(_optimizer_built)
     batches.delivered.connect(_delivered)
     stage.finishing.connect(lambda: _glance(f"end {stage.turn()}"))
+    intercept("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters", Layer.REPLAY, _materialise)
     for target in ("torch.serialization:save", "safetensors.torch:save_file"):
         intercept(target, Layer.REPLAY, _save)

@@ -122,6 +122,40 @@ class Optimizer:
     # Parameters that have a gradient and are in no optimizer.
     orphans: list[str] = field(default_factory=list)
     settings: dict[str, float] = field(default_factory=dict)
+    # Of a backward pass inside a module's forward, if that came last before the step.
+    inner_backward_site: int = NO_SITE
+
+
+@dataclass
+class Toggled:
+    """The statement that last froze or unfroze these weights before the step."""
+
+    step: int
+    site: int
+    names: list[str]
+
+
+@dataclass
+class Called:
+    """The weights in no optimizer whose modules were called before the first step. Only a check's record has it."""
+
+    names: list[str]
+
+
+@dataclass
+class Configured:
+    """A framework that makes the loaders itself is given its settings here."""
+
+    site: int
+
+
+@dataclass
+class Logged:
+    """An evaluation gives a framework a value here. It `is_combined` if the framework is asked to do that."""
+
+    site: int
+    is_combined: bool
+    loader_site: int
 
 
 @dataclass
@@ -164,6 +198,8 @@ class Step:
     graph_size: int | None = None
     # Of the names of the tensors in `weights`. One rank may still have a model that another has freed.
     weighed: int | None = None
+    # By a GradScaler, after an overflow.
+    skipped: bool = False
 
 
 @dataclass
@@ -220,6 +256,8 @@ class Pass:
     workers: int = 0
     dispatched: bool = False
     sampler_site: int = NO_SITE
+    # Of some of a Subset's indices.
+    subset: int | None = None
 
 
 @dataclass
@@ -271,6 +309,8 @@ class Samples:
     worker: int | None = None
     draws: list[Draws] = field(default_factory=list)
     seeded: bool = False
+    # The sizes of the parts that `nn.DataParallel` cut it into.
+    parts: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -415,5 +455,5 @@ class Status:
 Event = (
     Process | Site | Group | Parallel | Replicated | Model | Optimizer | Scheduler | Step | Detail
     | Backward | NewGraph | Change | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
-    | Checkpoint | Moment | Hooks | Note | End
+    | Checkpoint | Moment | Toggled | Called | Configured | Logged | Hooks | Note | End
 )  # fmt: skip

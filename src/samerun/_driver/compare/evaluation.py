@@ -25,7 +25,7 @@ _TIME_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _TIME_AFTER = re.compile(r"\s*(m?s|sec(ond)?s?|min(ute)?s?|\w*/s(ec)?|[kmg]i?b)\b|:#", re.IGNORECASE)
-_BAR = re.compile(r"[━█]|it/s|s/it")
+_BAR = re.compile(r"[━█]|[#?] ?(it/s|s/it)\b")
 _ROUNDING = 1e-4
 _LAST_DIGIT = 1.01
 # A call in fewer of the turns than this, or always on the same input, is no part of a training step.

@@ -24,14 +24,6 @@ def _gap(run: Run, own: str, theirs: str, step: int) -> Gap:
 
 
 def compare(trial: Trial) -> Outcome:
-    outcome = _by_steps(trial)
-    is_scaled = any("scale" in side[0].kinds.values() for side in (trial.lead, trial.candidate))
-    if outcome.gaps and is_scaled and not _by_samples(trial.plan.reference, trial.plan.candidate).doubt:
-        return Outcome(doubt="the sides train on as many samples, but a `GradScaler` may have skipped other steps")
-    return outcome
-
-
-def _by_steps(trial: Trial) -> Outcome:
     plan, theirs, own = trial.plan, trial.lead[0], trial.candidate[0]
     runs = plan.reference, plan.candidate
     seen = [turn_of(run.first.status.steps, side) for run, side in zip(runs, plan.reach.unpaired, strict=True)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from samerun._core.findings import Location
-from samerun._core.replay import Frame, Report, Traced
+from samerun._core.replay import VIEWS, Frame, Report, Traced
 from samerun._driver.records.replayed import Parting
 
 _Pairs = list[tuple[list[float], list[float]]]
@@ -56,9 +56,8 @@ class _Output:
         """Along the axis that fits best, which is the samples' if any is."""
         errors = []
         for axis in self.first.values:
-            shapes = {
-                (*t.shape[:axis], t.shape[axis] // len(t.ids), *t.shape[axis + 1 :]) for t in self.theirs + self.own
-            }
+            at = 0 if axis == VIEWS else axis
+            shapes = {(*t.shape[:at], t.shape[at] // len(t.ids), *t.shape[at + 1 :]) for t in self.theirs + self.own}
             for field in ("values",) if len(shapes) == 1 else ("starts", "ends"):
                 pairs = [pair for batch in self.pairs(field, axis) for pair in batch]
                 if pairs and all(len(own) == len(theirs) for own, theirs in pairs):

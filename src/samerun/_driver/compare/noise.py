@@ -13,9 +13,8 @@ def _trains(fact: Fact) -> bool:
 def _dropout(fact: Fact) -> Gap:
     module = fact.key.partition("/")[2].partition(":")[0]
     own, theirs = (f"{values[-1]:g}" if values else "off" for values in (fact.own, fact.theirs))
-    return Gap(
-        "dropout", f"dropout{f' in `{module}`' * bool(module)} is", own, theirs, fact.turn, fact.at, rank=fact.rank
-    )
+    what = f"dropout{f' in `{module}`' * bool(module)} is"
+    return Gap("dropout", what, own, theirs, fact.turn, fact.at, rank=fact.rank, is_overwritten=bool(fact.own))
 
 
 def _draw(fact: Fact) -> Gap:

@@ -53,7 +53,9 @@ def setting_gap(trial: Trial, found: tuple[int, str, Any, Any, list[str], int]) 
     what = "the learning rate" if key == "lr" else f"`{key}`"
     which = f" of {some(names)}" if len(names) < out_of else ""
     topic: Any = "rate" if key == "lr" else "optimizer"
-    return Gap(topic, f"{what}{which} is", _shown(own), _shown(theirs), turn, trial.place("optimizer"), names=names)
+    gap = Gap(topic, f"{what}{which} is", _shown(own), _shown(theirs), turn, trial.place("optimizer"), names=names)
+    gap.is_overwritten = not isinstance(theirs, bool | str)
+    return gap
 
 
 def _settings(trial: Trial, moves_with_the_rate: bool) -> list[Gap]:
@@ -69,7 +71,16 @@ def _settings(trial: Trial, moves_with_the_rate: bool) -> list[Gap]:
 def _clip(fact: Fact) -> Gap:
     own, theirs = (f"to {values[-1]:g}" if values else "not at all" for values in (fact.own, fact.theirs))
     what = f"the gradient's {fact.key.removeprefix('clip ')} is clipped"
-    return Gap("optimizer", what, own, theirs, fact.turn, fact.at, rank=fact.rank)
+    return Gap(
+        "optimizer",
+        what,
+        own,
+        theirs,
+        fact.turn,
+        fact.at,
+        rank=fact.rank,
+        is_overwritten=bool(fact.own and fact.theirs),
+    )
 
 
 def _names(values: list[Any]) -> set[str]:

@@ -25,9 +25,8 @@ def _mode(trial: Trial, fact: Fact) -> Gap:
     which = f"`{names[0] or 'the model'}`" + (f" and {len(names) - 1:,} more layers run" if names[1:] else " runs")
     modes = either(names[0] in own, "in evaluation mode", "in training mode")
     when = "without gradients" if fact.key.endswith(" without gradients") else "in training"
-    return Gap(
-        "mode", f"{when}, {which}", *modes, fact.turn, trial.place(f"set {fact.key}") or fact.at, fact.at, fact.rank
-    )
+    at = trial.place(f"set {fact.key}") or fact.at
+    return Gap("mode", f"{when}, {which}", *modes, fact.turn, at, fact.at, fact.rank, is_overwritten=True)
 
 
 def _plateau(trial: Trial) -> list[Gap]:

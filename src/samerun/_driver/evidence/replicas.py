@@ -1,5 +1,6 @@
 """Where a run's replicas disagree."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ def first_unequal_weights(runs: Runs) -> list[schema.Step] | None:
     """Digests of different sets of tensors only count once a tensor is known to differ."""
     named = next(disagreements(runs, lambda detail: detail.weights), None)
     for steps in steps_side_by_side(runs.candidate):
-        if steps[0].weights is None:
+        if steps[0].weights is None or (not steps[0].index and _overwritten(runs.candidate)):
             continue
         digests = {step.weights for step in steps}
         is_comparable = len({step.weighed for step in steps}) == 1 or (named and steps[0].index >= named.step)
@@ -60,11 +61,16 @@ class Disagreement:
 
 def disagreements(runs: Runs, part: Callable[[schema.Detail], dict[str, float | None]]) -> Iterator[Disagreement]:
     """At each step that was recorded tensor by tensor, the tensors whose norms differ between replicas."""
-    tables = [{detail.step: part(detail) for detail in stream.all(schema.Detail)} for stream in runs.candidate.replicas]
-    shards = own_shards(runs)
+    return _disagreements(runs.candidate, part, own_shards(runs) | _overwritten(runs.candidate))
+
+
+def _disagreements(
+    run: Run, part: Callable[[schema.Detail], dict[str, float | None]], left_out: set[str]
+) -> Iterator[Disagreement]:
+    tables = [{detail.step: part(detail) for detail in stream.all(schema.Detail)} for stream in run.replicas]
     for step in sorted(set(tables[0]).intersection(*tables)):
         gaps = {}
-        for name in tables[0][step].keys() - shards:
+        for name in tables[0][step].keys() - left_out:
             norms = [norm for table in tables if (norm := table[step].get(name)) is not None]
             if norms and max(norms) - min(norms) > _NORM_SLACK * max(norms):
                 gaps[name] = 1 - min(norms) / max(norms)
@@ -102,13 +108,28 @@ def shard_disagreement(run: Run) -> tuple[int, float] | None:
 
 
 def unequal_at_start(runs: Runs) -> list[str]:
-    replicas, shards = runs.candidate.replicas, own_shards(runs)
+    replicas, harmless = runs.candidate.replicas, own_shards(runs) | _overwritten(runs.candidate)
     return [
         name
         for name, weight in replicas[0].weights.items()
-        if name not in shards
+        if name not in harmless
         and any(
             (other := stream.weights.get(name)) and other.shape == weight.shape and other.digest != weight.digest
             for stream in replicas[1:]
         )
     ]
+
+
+@functools.lru_cache(maxsize=2)
+def _overwritten(run: Run) -> set[str]:
+    """Weights in no optimizer that no rank calls before the first step, and that all agree on after it."""
+    replicas = run.replicas
+    later = next((detail for detail in replicas[0].all(schema.Detail) if detail.step == 1), None)
+    if later is None:
+        return set()
+    used = {name for stream in replicas for event in stream.all(schema.Called) for name in event.names}
+    used.update(name for stream in replicas for optimizer in stream.optimizers.values() for name in optimizer.holds)
+    if not (idle := later.weights.keys() - used):
+        return set()
+    parted = {found.step: found.names for found in _disagreements(run, lambda detail: detail.weights, used)}
+    return idle.intersection(parted.pop(0, ())).difference(*parted.values())

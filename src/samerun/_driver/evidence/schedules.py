@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +30,15 @@ class Course:
 
     @cached_property
     def steps(self) -> list[schema.Step]:
-        return self.run.first.steps_of(self.optimizer.id)
+        """Some loops hold their schedule while a GradScaler skips, and those steps are then no part of it."""
+        steps = self.run.first.steps_of(self.optimizer.id)
+        if not any(step.skipped for step in steps):
+            return steps
+        moves = {(one.skipped, one.ticks != following.ticks) for one, following in itertools.pairwise(steps)}
+        if (True, True) in moves or (False, True) not in moves:
+            return steps
+        held = itertools.accumulate(step.skipped for step in steps)
+        return [replace(step, count=step.count - n) for step, n in zip(steps, held, strict=True) if not step.skipped]
 
     @property
     def count(self) -> int:

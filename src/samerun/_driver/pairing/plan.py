@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from samerun._core.record import schema
-from samerun._core.replay import Deal, Instructions
+from samerun._core.replay import Deal, Instructions, nested
 from samerun._driver.evidence.axes import columns
 from samerun._driver.evidence.draw_sites import noise_sites
 from samerun._driver.evidence.epochs import Share, contents, shares_by_loader
@@ -45,6 +45,8 @@ class Plan:
     reach: Reach
     fewest: int
     dealing: Dealing = "plain"
+    # The script combines each sample with another of its batch, as mixup does, and both sides get the same pairs.
+    paired: bool = False
     # By side, then by rank.
     deals: list[list[list[Deal]]] = dataclasses.field(default_factory=list)
     # Turns whose sides have other numbers of samples, with the candidate's over the reference's.
@@ -81,10 +83,25 @@ class Plan:
             seeds=_seeds(run.first, self.reference.first),
             axis=self.axis,
             substitute=self.substitute,
+            paired=self.paired,
         )
 
     def dealt(self, dealing: Dealing) -> "Plan":
-        return _deal(Plan(self.reference, self.candidate, self.reach, self.fewest, dealing))
+        return _deal(Plan(self.reference, self.candidate, self.reach, self.fewest, dealing, self.paired))
+
+    def in_pairs(self) -> "Plan | None":
+        """None unless a sample's neighbours are as good as any others. In ordered data they depend on the setup."""
+        if self.paired or not all(map(_shuffles, (self.reference.first, self.candidate.first))):
+            return None
+        return _deal(Plan(self.reference, self.candidate, self.reach, self.fewest, self.dealing, paired=True))
+
+
+def _shuffles(stream: Stream) -> bool:
+    draws = any(draw.kind in ("choice", "permutation") for draw in stream.all(schema.Draws))
+    return all(
+        draws if first.source is None else first.source.shuffles or (first.source.iterable and first.augmented)
+        for first, *_ in _loaders(stream)
+    )
 
 
 def make_plan(reference: Run, candidate: Run, each: int, free_disk: int) -> Plan:
@@ -123,14 +140,14 @@ def _deal(plan: Plan) -> Plan:
         ]
         for side, run in enumerate(sides)
     ]
+    parts = [[part for shares in side[0] for part in shares[0].batches[0].parts] for side in loaders]
+    block = math.gcd(*(rank[0].size for ranks in plan.deals for rank in ranks), *parts[0], *parts[1])
     for side, ranks in enumerate(plan.deals):
         for deal in (deal for rank in ranks for deal in rank):
             deal.interleaved = plan.dealing == "redealt" and side == 1
-            deal.pool = math.gcd(*(rank[0].size for ranks in plan.deals for rank in ranks)) * (
-                plan.dealing == "uniform"
-            )
+            deal.pool, deal.block = block * (plan.dealing == "uniform"), block * plan.paired
     theirs, own = (run.width > 1 or any(s.micro_batches > 1 for s in run.first.steps[: plan.fewest]) for run in sides)
-    plan.is_split = theirs, own
+    plan.is_split = theirs or bool(parts[0]), own or bool(parts[1])
     return plan
 
 
@@ -190,7 +207,14 @@ def _orders(plan: Plan, turn: int, groups: list[list[_Slot]], ids: Iterator[int]
         if any(totals) and turn < plan.fewest:
             raise Unproven(f"a step has {totals[0]} samples on the reference and {totals[1]} here; make them equal")
         return [list(itertools.islice(ids, total)) for total in totals]
-    plan.same_layout &= sizes[0] == sizes[1] or (totals[0] != totals[1] and turn > 0)
+    parts = [[part for slot in group for part in slot.batch.parts or [slot.size]] for group in groups]
+    plan.same_layout &= (sizes[0], parts[0]) == (sizes[1], parts[1]) or (totals[0] != totals[1] and turn > 0)
+    if totals[0] == totals[1] and dealing != "uniform" and plan.paired:
+        pool, block = list(itertools.islice(ids, totals[0])), math.gcd(*parts[0], *parts[1])
+        plan.substitute |= groups[0][0].batch.source is None
+        bounds = [itertools.pairwise([0, *itertools.accumulate(side)]) for side in sizes]
+        return [[sample for start, stop in side for sample in nested(pool[start:stop], block)] for side in bounds]
+    dealing = "uniform" if plan.paired else dealing
     if totals[0] == totals[1] and dealing != "uniform":
         pool = list(itertools.islice(ids, totals[0]))
         own = _natural_order(groups, pool)
@@ -198,7 +222,7 @@ def _orders(plan: Plan, turn: int, groups: list[list[_Slot]], ids: Iterator[int]
         plan.substitute |= groups[0][0].batch.source is None and not (is_natural or plan.draws_its_rows)
         return [pool, random.Random(turn).sample(pool, len(pool)) if dealing == "redealt" else own or pool]
     # Each side keeps its shapes, and fills them by repeating a smaller batch.
-    size = math.gcd(*(sizes[0] + sizes[1] if dealing == "uniform" else totals))
+    size = math.gcd(*(parts[0] + parts[1] if dealing == "uniform" else totals))
     if totals[0] != totals[1] and (turn == 0 or plan.repetition != 1):
         if size < max(2, *(group[-1].replica + 1 for group in groups)) and dealing != "uniform":
             raise Unproven(f"a step has {totals[0]} samples on the reference and {totals[1]} here; make them equal")
@@ -241,9 +265,10 @@ def _deal_of(run: Run, stream: Stream, shares: list[Share], table: Table, axis: 
     dispatched = bool(sources and sources[0].dispatched)
     size = first.shape[axis] if axis else first.size
     augmented = any(share.augmented for share in shares)
-    return Deal(
-        loops, untrained, table if dispatched else [table[place]], place, len(table), size, dispatched, augmented
-    )
+    own = table if dispatched else [table[place]]
+    deal = Deal(loops, untrained, own, place, len(table), size, dispatched, augmented)
+    deal.each_step = sum(batch.step == first.step for batch in shares[0].batches)
+    return deal
 
 
 def _early_draws(stream: Stream) -> list[str]:

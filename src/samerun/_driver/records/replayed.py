@@ -101,6 +101,8 @@ class Gap:
     names: list[str] = field(default_factory=list)
     # Whether the step agrees once the candidate is given the reference's value. None where that was not tried.
     confirmed: bool | None = None
+    # Every pass gives it the reference's value, as soon as that is compared.
+    is_overwritten: bool = False
 
 
 @dataclass
@@ -121,6 +123,8 @@ class Replay:
     # For each rank, the factor by which its gradient changed between backward and the reduction.
     rescaled: list[float] | None = None
     loss_at: Location | None = None
+    # The installed package that makes the loss, where the user cannot edit it.
+    loss_in: str = ""
     # The steps only differ when the micro-batches hold other samples than the reference's.
     on_both_sides: bool = False
     # Those of `gaps` that account for the difference of the gradients.

@@ -87,10 +87,22 @@ def _match(theirs: Loaded, own: Loaded) -> str | None:
                 found = "unplaced"
     if found or _is_shared(arrays):
         return found or "shared"
+    if not axes and _same_views(theirs, own):
+        return "placed" if not _is_constant(arrays) else "constant"
     # Rows that were flattened or packed together can only be compared as a bag of values.
     if not axes and any(_same_values(theirs, own, padding) for padding in paddings):
         return "unplaced"
     return "indices" if _same_offsets(theirs, own) or (not axes and _same_up_to_offsets(theirs, own)) else None
+
+
+def _same_views(theirs: Loaded, own: Loaded) -> bool:
+    """Several views of the batch, one after the other, as crops are joined for one forward pass."""
+    if any(len(array) % len(ids) for ids, array in (*theirs, *own)):
+        return False
+    viewed = [
+        [(ids, array.reshape(len(array) // len(ids), len(ids), -1)) for ids, array in side] for side in (theirs, own)
+    ]
+    return _equal(*(_signatures(side, 1, None) for side in viewed))
 
 
 def _same_offsets(theirs: Loaded, own: Loaded) -> bool:

@@ -44,6 +44,12 @@ class Constant:
             return self.own, self.theirs.scalars
         return None
 
+    @property
+    def is_of_counts(self) -> bool:
+        """Only whole numbers differ, as they may with the size of a batch."""
+        own, theirs = (set(side.scalars.items()) if side else set() for side in (self.own, self.theirs))
+        return all(type(value) is int for _, value in own ^ theirs)
+
     def gap(self, topic: Topic, step: int, subject: str = "") -> Gap:
         call, where = self.call, f" {subject}" if subject else ""
         at, also = location(call.built_at or call.at), location(call.at) if call.built_at else None

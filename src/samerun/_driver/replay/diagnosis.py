@@ -11,16 +11,16 @@ from samerun._core.replay import Input, Report
 from samerun._driver.compare import noise, optimizer, short, state
 from samerun._driver.compare.localisation import localise, location
 from samerun._driver.compare.trial import Trial
-from samerun._driver.evidence.gradients import constant_scale
+from samerun._driver.evidence.gradients import constant_scale, scale_of
 from samerun._driver.pairing.plan import Plan, Unproven
 from samerun._driver.records.replayed import Gap, Parting, Replay, ReplayedStep, Topic, relative
 from samerun._driver.replay import constants
 from samerun._driver.replay.alignment import Alignment, verify
 from samerun._driver.replay.constants import Constant
-from samerun._driver.replay.experiment import Experiment, couples_samples
+from samerun._driver.replay.experiment import Experiment
 
 _MOST_AMENDED = 16
-_TOPICS: dict[str, Topic] = {"inputs": "input", "model": "model", "loss": "loss", "gradients": "optimizer"}
+_TOPICS: dict[str, Topic] = {"inputs": "input", "model": "model", "loss": "loss", "after": "loss"}
 
 
 @dataclasses.dataclass
@@ -29,6 +29,8 @@ class Remedy:
 
     plan: Plan | None = None
     changes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Otherwise the replay had not yet made the sides the same experiment.
+    is_a_cause: bool = True
 
 
 class Diagnosis:
@@ -42,7 +44,7 @@ class Diagnosis:
 
     def run(self) -> Remedy | None:
         found, traced = self.found, self.traced
-        found.loss_at = location(traced.candidate[0].loss_at)
+        found.loss_at, found.loss_in = location(traced.candidate[0].loss_at), traced.candidate[0].loss_in
         found.rescaled = _clipping_factors(traced.candidate)
         if causes := self._obvious():
             found.causes = causes
@@ -88,8 +90,8 @@ class Diagnosis:
         if remedy := self._by_constants():
             return remedy
         if not self.plan.same_layout:
-            if couples_samples(self.traced.lead, self.traced.candidate) or _pairs_rows(self.traced):
-                raise Unproven(f"{alignment.contradicted}, as under mixup; turn that off for the check")
+            if paired := self._in_pairs():
+                return Remedy(paired, is_a_cause=False)
             uniform = self.plan.dealt("uniform")
             if self.turn in uniform.still:
                 raise Unproven(str(alignment.contradicted))
@@ -109,6 +111,13 @@ class Diagnosis:
             self._rule_out_the_noise()
         return None
 
+    def _in_pairs(self) -> Plan | None:
+        """Mixup pairs a sample with a random other, which is a draw like any other. A statistic of the batch is not."""
+        if (paired := self.plan.in_pairs()) is None:
+            return None
+        again = self.experiment.until(self.turn, "the same pairs of samples", paired, traced_turn=self.turn)
+        return None if verify(again.lead, again.candidate).contradicted else paired
+
     def localise(self, alignment: Alignment) -> None:
         found, traced = self.found, self.traced
         found.loss_at = location(traced.candidate[0].loss_at)
@@ -118,6 +127,9 @@ class Diagnosis:
         found.parting, factors = localise(traced.lead, traced.candidate, floor, alignment.ragged)
         found.loss_factors = [factors] if factors else None
         if not self.plan.is_split[1] or not (found.parting or factors) or self.plan.dealing == "uniform":
+            return
+        if self.plan.paired:
+            self._by_uniform_batches()
             return
         other = self.plan.dealt("plain" if self.plan.dealing == "redealt" else "redealt")
         deals = other.deals[1]
@@ -136,12 +148,30 @@ class Diagnosis:
                 moved if moved > max(10 * relative(self.step.gradients, "tolerance"), 1e-4) else 0.0
             )
 
+    def _by_uniform_batches(self) -> None:
+        """Pairs cannot be dealt to other ranks. But what depends on the deal goes when all batches hold the same."""
+        if scale_of(self.step) is not None:
+            self.found.moved_by_redealing = 0.0
+            return
+        again = self.experiment.until(self.turn, "the same few samples in every batch", self.plan.dealt("uniform"))
+        if step := next((step for step in again.steps if step.index == self.turn), None):
+            is_gone = not step.gradients_differ or scale_of(step) is not None
+            self.found.moved_by_redealing = relative(self.step.gradients) if is_gone else 0.0
+
     def _constants(self) -> list[Constant]:
         return constants.differing(self.traced.lead, self.traced.candidate, self.plan.same_layout)
 
     def _by_constants(self) -> Remedy | None:
         """Gives the candidate the reference's constants. They are the cause if the step then agrees."""
-        pairs = [pair for pair in self._constants() if pair.amendment and pair.call.phase != "after"][:_MOST_AMENDED]
+        pairs = [pair for pair in self._constants() if pair.amendment and pair.call.phase != "after"]
+        return self._amend(pairs[:_MOST_AMENDED], 0.5) or self.by_targets()
+
+    def by_targets(self) -> Remedy | None:
+        """The same for what is worked out without gradients before the step, as discounted returns are."""
+        pairs = [pair for pair in self._constants() if pair.amendment and pair.call.phase == "after"]
+        return self._amend(pairs[:_MOST_AMENDED], 0.01) if self.plan.same_layout else None
+
+    def _amend(self, pairs: list[Constant], most_left: float) -> Remedy | None:
         if not pairs:
             return None
         amended = [*self.traced.instructions.amended, *(pair.amendment for pair in pairs)]
@@ -153,7 +183,7 @@ class Diagnosis:
             return None
         step = next((step for step in again.steps if step.index == self.turn), None)
         if step is None or (
-            step.gradients_differ and not relative(step.gradients) < 0.5 * relative(self.step.gradients)
+            step.gradients_differ and not relative(step.gradients) < most_left * relative(self.step.gradients)
         ):
             return None
         # A factor of the whole loss has a name of its own.
@@ -236,20 +266,6 @@ class Diagnosis:
             flat = self.experiment.until(self.turn, "ruling out the noise", flat_noise=True)
             if all(step.index != self.turn for step in flat.differing):
                 raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
-
-
-def _pairs_rows(traced: Trial) -> bool:
-    """Mixup often pairs a shuffled batch with its mirror image or its neighbours, which is a draw like any other."""
-    places = {"flip": "1", "roll": "2"}
-    return all(
-        any(
-            call.phase == "inputs"
-            and call.name in places
-            and call.scalars.get("dims", call.scalars.get(places[call.name], traced.plan.axis)) == traced.plan.axis
-            for call in side[0].calls
-        )
-        for side in (traced.lead, traced.candidate)
-    )
 
 
 def _is_near(caller: str, parted: str) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from samerun._core.errors import OWN_FAILURE
 from samerun._core.jobs import Job, Recording, Skim
 from samerun._core.replay import DrawSite, Instructions, Pairing, Report
 from samerun._driver.compare import evaluation, state
@@ -34,6 +35,7 @@ _COARSEST_TOLERANCE = 5e-3
 _MOST_RETRIES = 5
 # How unlikely it must be that rounding alone has thrown one step off every time.
 _CHANCE = 2e-3
+OWN_REPLAY = "samerun's replay"
 _DOES_NOT_REPEAT = "steps differed, and agreed when they were run again, so one side does not repeat itself"
 
 # A draw without gradients in fewer of the turns than this belongs to an evaluation.
@@ -54,6 +56,13 @@ class Order:
 def run_passes(workspace: Workspace, orders: Sequence[Order], doing: str) -> list[list[Report]]:
     """For each order, the reports of its ranks."""
     watches = []
+    if reason := workspace.must_stop():
+        raise Unproven(reason)
+
+    def tick() -> str:
+        workspace.progress(f"replaying: {doing}", None)
+        return workspace.must_stop()
+
     for order in orders:
         folder = workspace.new_folder(f"replay-{order.setup.name}")
         file = folder / "instructions.pickle"
@@ -63,9 +72,9 @@ def run_passes(workspace: Workspace, orders: Sequence[Order], doing: str) -> lis
         ranks = len(order.instructions.deals) * (1 + (job.skim is not None))
         running = workspace.start(order.setup, job, folder)
         watches.append(Watch(running, folder, folder, workspace.settings.timeout, ranks))
-        if not workspace.side_by_side or order is orders[-1]:
-            wait_for(watches, lambda: workspace.progress(f"replaying: {doing}", None))
-    return [_reports(order, watch) for order, watch in zip(orders, watches, strict=True)]
+        if (not workspace.side_by_side or order is orders[-1]) and not wait_for(watches, tick):
+            raise Unproven(workspace.cut_short)
+    return [_reports(order, watch, workspace.own_failures) for order, watch in zip(orders, watches, strict=True)]
 
 
 def _skimming(workspace: Workspace, order: Order, folder: Path) -> Job:
@@ -81,17 +90,25 @@ def _skimming(workspace: Workspace, order: Order, folder: Path) -> Job:
     return Job(recording=Recording(str(folder), checking=True), skim=skim)
 
 
-def _reports(order: Order, watch: Watch) -> list[Report]:
+def _reports(order: Order, watch: Watch, failures: list[str]) -> list[Report]:
     reports = sorted(map(_read, watch.record.glob("report-*.json")), key=lambda report: report.rank)
     if obstacles := [obstacle for report in reports for obstacle in report.obstacles]:
         raise Unproven(obstacles[0])
     whole = [report for report in reports if report.ending != "crashed" or order.is_optional]
     if len({report.rank for report in whole}) < len(order.instructions.deals) and not order.is_optional:
-        failed = next((index for index, code in enumerate(watch.exit_codes) if code), 0)
-        lines = [line for line in watch.running.output(failed, 60).splitlines() if "Error" in line]
-        how = "hung" if watch.hung else f"failed ({lines[-1].strip()[:200]})" if lines else "ended early"
-        raise Unproven(f"the {order.setup.name} {how} when it was run again on the reference's weights and samples")
+        raise _failure(order.setup.name, watch, failures)
     return whole
+
+
+def _failure(side: str, watch: Watch, failures: list[str]) -> Unproven:
+    """The script ran when it was only observed, so the replay is to blame."""
+    failed = next((index for index, code in enumerate(watch.exit_codes) if code), 0)
+    crashes = sorted(watch.record.glob("*.traceback"), key=lambda file: file.stat().st_mtime_ns)
+    trace = crashes[0].read_text(errors="replace") if crashes else watch.running.output(failed, 20)
+    how = "hung" if watch.hung else "failed" if crashes or any(watch.exit_codes) else "ended early"
+    reason = f"{OWN_REPLAY} of the {side} {how}"
+    failures.append(f"{reason}, although the script ran as it is. {OWN_FAILURE}\n{trace.rstrip()}")
+    return Unproven(reason)
 
 
 def _read(file: Path) -> Report:
@@ -144,7 +161,8 @@ class Experiment:
             known = self.changes.get("pairings", {})
             new = {**pairings(trial.lead, trial.candidate, bool(trial.instructions.deals[0][0].loops)), **known}
             agrees = not (trial.differing or state.moved(trial, "buffer", "weight"))
-            if new == known or (agrees and not evaluation.Numbers(trial).mismatches()):
+            evaluates = any(" without gradients" in site for site in new.keys() - known.keys())
+            if new == known or (agrees and not (evaluates and evaluation.Numbers(trial).mismatches())):
                 break
             self.changes["pairings"] = new
             trial = self._whole("pairing the noise")
@@ -166,6 +184,9 @@ class Experiment:
             nudged = self._rerun(plan)
         self._floor = nudged[0]
         self.last = Trial(plan, told, lead, candidate, compare(lead, self._floor, candidate, plan.still), nudged)
+        if self._is_coarse(self.last) and not self.changes.get("smooth"):
+            self.changes["smooth"] = True
+            return self._whole("with ReLU's kink rounded off")
         self._require_sharp(self.last)
         return self.last
 
@@ -199,7 +220,7 @@ class Experiment:
     def again(self, side: Literal["reference", "candidate"], job: Job, doing: str, until: int) -> list[ReplayedStep]:
         """One more pass of a side up to that turn, under a further job, compared with the last trial's lead."""
         last = self.last
-        changes = {key: getattr(last.instructions, key) for key in ("substitute", "flat_noise")}
+        changes = {key: getattr(last.instructions, key) for key in ("substitute", "flat_noise", "smooth")}
         changes["ranges"] = _cut(last.instructions.ranges, until)
         told = self._told(int(side == "candidate"), last.plan, changes)
         (reports,) = run_passes(self.workspace, [self._order(int(side == "candidate"), told, job=job)], doing)
@@ -225,7 +246,9 @@ class Experiment:
             last = first.index if is_plain else max(suspects)
             if (tries := tries + 1) > _MOST_RETRIES:
                 raise Unproven(_DOES_NOT_REPEAT)
-            traced = self.until(last, "tracing the difference", perturbation=_JITTER * tries, traced_turn=first.index)
+            # What is small enough to be a ReLU that flipped might otherwise be another one in each try.
+            changes = {"perturbation": _JITTER * tries, **({} if _is_large(first) else {"smooth": True})}
+            traced = self.until(last, "tracing the difference", None, traced_turn=first.index, **changes)
             again = {step.index for step in traced.differing}
             if first.index in again and (is_plain or len(trial.differing) * chance**tries < _CHANCE or tries > 2):
                 return traced
@@ -246,19 +269,26 @@ class Experiment:
         errors = [relative(step.gradients) for step in steps if any(tensor.reference for tensor in step.gradients)]
         return not errors or sorted(errors)[len(errors) * 9 // 10] < LARGEST_FLIP
 
+    @staticmethod
+    def _is_coarse(trial: Trial) -> bool:
+        tolerances = [relative(step.gradients, "tolerance") for step in _with_gradients(trial)]
+        return not statistics.median(tolerances or [0]) <= _COARSEST_TOLERANCE
+
     def _require_sharp(self, trial: Trial) -> None:
         if not trial.turns:
             raise Unproven("the reference's samples could not be dealt to the candidate; load them with a DataLoader")
-        steps = [step for step in trial.steps if any(tensor.reference for tensor in step.gradients)]
-        if not steps:
+        if not (steps := _with_gradients(trial)):
             raise Unproven("the reference's own gradients are zero or not finite")
-        tolerance = statistics.median(relative(step.gradients, "tolerance") for step in steps)
-        if not tolerance <= _COARSEST_TOLERANCE:
+        if self._is_coarse(trial):
             floor = statistics.median(relative(step.gradients, "floor") for step in steps)
             raise Unproven(
                 f"the reference does not repeat itself: a rerun moves its own gradient by {floor:.1g}. "
                 "Look for weights in 16 bits, or for randomness from outside torch, numpy and `random`"
             )
+
+
+def _with_gradients(trial: Trial) -> list[ReplayedStep]:
+    return [step for step in trial.steps if any(tensor.reference for tensor in step.gradients)]
 
 
 def _is_large(step: ReplayedStep) -> bool:
@@ -277,17 +307,14 @@ def pairings(lead: list[Report], candidate: list[Report], has_loader: bool) -> d
         is_rare = theirs.turns < _ROUTINE_SHARE * len(lead[0].steps)
         if own and theirs.kind != "permutation" and (pairing := _pairing(theirs, own, is_rare, has_loader)) is not None:
             found[site] = pairing
+    loops = {site.partition(":")[0] for site, pairing in found.items() if pairing == "rows"}
+    for site in {site for report in (*lead, *candidate) for site in report.draws if site.partition(":")[0] in loops}:
+        sites = [report.draws[site] for report in (*lead, *candidate) if site in report.draws]
+        counts = {calls for one in sites for _, calls in one.calls}
+        # As where a row is erased with some probability, at a place that is drawn until it fits.
+        if found.get(site) != "rows" and sites[0].kind not in ("dropout", "permutation") and len(counts) > 1:
+            found[site] = "in rows"
     return found
-
-
-def couples_samples(lead: list[Report], candidate: list[Report]) -> str | None:
-    """A permutation of a batch's own samples, as mixup draws, cannot be the same one for batches of other sizes."""
-    for site, theirs in lead[0].draws.items():
-        own = candidate[0].draws.get(site)
-        lengths = [{shape[0] for shape in side.shapes if shape[2:] == shape[:1]} for side in (theirs, own) if side]
-        if theirs.kind == "permutation" and len(lengths) == 2 and all(lengths) and lengths[0] != lengths[1]:
-            return site
-    return None
 
 
 def _pairing(theirs: DrawSite, own: list[DrawSite], is_rare: bool, has_loader: bool) -> Pairing | None:

@@ -76,14 +76,27 @@ class _Peeling:
             found = self._round(trial)
             try:
                 traced = None if self.explained else experiment.confirmed(trial)
-                if traced is not None and not trial.instructions.substitute and self._has_other_samples(traced):
+                diagnosis = Diagnosis(experiment, found, trial, traced) if traced else None
+                is_unpaired = traced and not trial.instructions.substitute and self._has_other_samples(traced)
+                # Rows that the script computes, as in a rollout, may differ by a constant that can be named.
+                remedy = diagnosis.by_targets() if diagnosis and is_unpaired else None
+                if traced and is_unpaired and not remedy:
                     experiment.changes["substitute"] = True
                     # The script may not be able to take the reference's samples at all.
                     found.causes = data.other_shapes(traced)
                     trial = experiment.whole("with the reference's samples")
                     plain = trial if not self.rounds else plain
                     continue
-                remedy = Diagnosis(experiment, found, trial, traced).run() if traced else None
+                remedy = remedy or (diagnosis.run() if diagnosis else None)
+                if remedy and remedy.plan and not remedy.is_a_cause:
+                    experiment.plan = remedy.plan
+                    trial = experiment.whole("with the same pairs of samples")
+                    first, plain = (first, plain) if self.rounds else (trial, trial)
+                    continue
+                if traced and (reason := experiment.workspace.cut_short):
+                    # It may have gone on without an experiment that would have told two causes apart.
+                    found.causes = []
+                    raise Unproven(reason)
             except Unproven as obstacle:
                 found.status, found.reason, remedy = "unproven", str(obstacle), None
             found.status = found.status if any(step.differs for step in found.steps) else "equal"
@@ -161,6 +174,9 @@ class _Peeling:
                 outcomes[_PARTS[gap.topic]].gaps.append(gap)
                 known.append(gap)
         self._find_lines(known, last)
+        for gap in known:
+            if gap.is_overwritten and gap.confirmed is None and final.status == "equal":
+                gap.confirmed = True
         head.gaps = known
         head.parts = {part: outcome.row(part) for part, outcome in outcomes.items() if part != "step"}
 
@@ -210,7 +226,7 @@ class _Peeling:
     def _weighting_on_both_sides(self, head: Replay) -> Replay | None:
         """Sides that cut a step into as many parts make the same mean of means, until the parts hold other samples."""
         experiment, plan = self.experiment, self.experiment.plan
-        if not all(plan.is_split) or plan.repetition != 1:
+        if not all(plan.is_split) or plan.repetition != 1 or plan.paired:
             return None
         with contextlib.suppress(Unproven):
             experiment.plan = plan.dealt("redealt")
@@ -224,7 +240,8 @@ class _Peeling:
 
 def _explain_report(gap: Gap, traced: Trial, pairs: list[constants.Constant]) -> None:
     plan = traced.plan
-    if pair := next((pair for pair in pairs if pair.own and pair.theirs), None):
+    telling = (pair for pair in pairs if pair.own and pair.theirs and (plan.same_layout or not pair.is_of_counts))
+    if pair := next(telling, None):
         constant = pair.gap("reported", gap.step or 0)
         gap.what = f"{constant.what} {constant.own} here and {constant.theirs} on the reference, and {gap.what}"
         gap.at, gap.also = constant.at, gap.at
