@@ -20,7 +20,7 @@ def project(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "expanded"),
     [
-        ("{n} {32/n} {seed}", "4 8 0"),
+        ("{n} {32/n} {8*n} {seed}", "4 8 32 0"),
         ("{{n}} {{32/n}} {{seed}}", "{n} {32/n} {seed}"),
         ("${n} ${oc.env:HOME} ${seed}", "${n} ${oc.env:HOME} ${seed}"),
         ('{"a": {"b": {n}}}', '{"a": {"b": 4}}'),

@@ -25,7 +25,7 @@ class Sides:
         Parameter(
             name="-n",
             help="Run the script on this many processes, against 1. "
-            "In its arguments, {n} is the number of processes and {32/n} is 32 divided by it.",
+            "In its arguments, {n} is the number of processes, as in {32/n} or {8*n}.",
         ),
     ] = None
     reference_n: Annotated[int | None, Parameter(help="Run the reference on this many processes, not 1.")] = None

@@ -6,13 +6,13 @@ from pathlib import Path
 from samerun._core.errors import SamerunError
 from samerun._driver.text import rewrite
 
-_NAME = r"(?:[0-9]+/)?n|seed"
+_NAME = r"(?:[0-9]+[/*])?n|seed"
 _PATTERN = re.compile(rf"\{{(?P<escaped>\{{(?:{_NAME})\}})\}}|(?<!\$)\{{(?P<name>{_NAME})\}}")
 _LARGEST_TEMPLATE = 50_000_000
 
 
 def expand(text: str, *, n: int | None = None, seed: int | None = None) -> str:
-    """Fill in `{n}`, `{32/n}` and `{seed}`. `{{n}}` gives `{n}`; `${...}` and other braces stay."""
+    """Fill in `{n}`, `{32/n}`, `{8*n}` and `{seed}`. `{{n}}` gives `{n}`; `${...}` and other braces stay."""
     return _PATTERN.sub(lambda match: match["escaped"] or str(_value(match["name"], n, seed)), text)
 
 
@@ -44,8 +44,8 @@ def _value(name: str, n: int | None, seed: int | None) -> int:
     if n is None:
         raise _no_value(name, "the number of processes comes from -n")
     require_processes(n)
-    if name == "n":
-        return n
+    if "/" not in name:
+        return n * int(name.rpartition("*")[0] or 1)
     total = int(name.removesuffix("/n"))
     if total % n:
         raise SamerunError(

@@ -1,11 +1,14 @@
 """What rules are written with."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from samerun._core.findings import Finding, Location, Related, Severity
+from samerun._core.record import schema
 from samerun._driver.records.replayed import Gap
 from samerun._driver.records.run import Run, Runs
+from samerun._driver.records.stream import Stream
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,14 @@ NEEDS_REFERENCE = Unchecked("it needs a reference to compare with")
 NEEDS_REPLAY = Unchecked("it needs the replay", blocks_proof=False)
 NEEDS_WHOLE_RUN = Unchecked("it needs both runs to their end, and one was not seen that far (see --max-samples)")
 NEEDS_SAMPLES = Unchecked("the samples could not be told apart")
+
+
+# Only the own part carries a gradient, and DDP then divides that by the number of processes.
+GATHER_WITH_GRADIENTS = (
+    "after `dist.all_gather(parts, z)`, put `parts[rank] = z + (world_size - 1) * (z - z.detach())`, which carries "
+    "the gradient"
+)
+SEED_EACH_PROCESS = "call `accelerate.utils.set_seed(seed, device_specific=True)`, after `Accelerator()`"
 
 
 def advice(run: Run, plain: str, **by_framework: str) -> str:
@@ -80,12 +91,19 @@ def named(
         label,
         evidence,
         related((gap.also, also), besides=location),
+        tried=bool(gap.confirmed),
     )
 
 
 def weight_at(runs: Runs, gap: Gap) -> Location | None:
     stream = runs.candidate.first
     return stream.location(*(stream.weights[name].site for name in gap.names if name in stream.weights))
+
+
+def toggled_at(stream: Stream, names: Collection[str], until: float = math.inf) -> Location | None:
+    """The last statement that froze or unfroze one of these weights, up to that step."""
+    events = (event for event in reversed(stream.all(schema.Toggled)) if event.step <= until)
+    return stream.location(*(event.site for event in events if not set(event.names).isdisjoint(names)))
 
 
 def step_at(runs: Runs) -> Location | None:

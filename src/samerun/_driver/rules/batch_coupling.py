@@ -10,7 +10,7 @@ from samerun._core.findings import Finding
 from samerun._driver.evidence.gradients import layers, loss_location, measured
 from samerun._driver.records.run import Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import NEEDS_REPLAY, Outcomes, advice, related
+from samerun._driver.rules._kit import GATHER_WITH_GRADIENTS, NEEDS_REPLAY, Outcomes, advice, related
 
 ORDER = 63
 PART = "step"
@@ -39,7 +39,7 @@ def check(runs: Runs) -> Outcomes:
     if parting.direction == "inputs":
         subject = "the model's input for a sample"
     elif in_loss:
-        fix = "gather the outputs with `torch.distributed.nn.all_gather` before the loss, or compute it for each sample"
+        fix = f"compute it for each sample, or gather the outputs before the loss: {GATHER_WITH_GRADIENTS}"
     elif "BatchNorm" in parting.kind:
         convert = "`nn.SyncBatchNorm.convert_sync_batchnorm(model)`"
         fix = f"use {advice(runs.candidate, convert, lightning='`Trainer(sync_batchnorm=True)`')}, or `GroupNorm`"

@@ -9,6 +9,7 @@ follows the linear or the square-root scaling rule.
 import math
 
 from samerun._core.findings import Finding
+from samerun._core.record import schema
 from samerun._driver.evidence.epochs import training_loaders
 from samerun._driver.evidence.schedules import Pair, pairs
 from samerun._driver.records.replayed import Gap
@@ -59,12 +60,14 @@ def _finding(pair: Pair, ratio: float) -> Finding:
     )
     follows = f", and the learning rate follows the {rule} rule" if rule else ""
     same_rate = ", at the same learning rate" if abs(moved - 1) <= 0.03 else ""
-    loaders = training_loaders(own.run)
+    loaders, stream = training_loaders(own.run), own.run.first
+    settings = stream.all(schema.Configured) if "trainer" in own.run.frameworks else ()
+    configured = stream.location(*(event.site for event in settings))
     return Finding(
         "global-batch-changed",
         f"a step covers {size:,} samples, against {theirs.global_batch:,} on the reference{follows or same_rate}",
         severity="note" if rule else "error",
-        location=loaders[0][0].first.built_at if loaders else own.location,
+        location=configured or (loaders[0][0].first.built_at if loaders else own.location),
         label="sets the batch of one process",
         evidence={
             side(

@@ -12,9 +12,9 @@ import math
 from samerun._core.findings import Finding
 from samerun._driver.evidence.gradients import constant_scale, is_compensated, layers, loss_location
 from samerun._driver.evidence.schedules import pairs
-from samerun._driver.records.run import Runs
+from samerun._driver.records.run import Run, Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import NEEDS_REPLAY, Outcomes, advice, listed
+from samerun._driver.rules._kit import GATHER_WITH_GRADIENTS, NEEDS_REPLAY, Outcomes, advice, listed
 
 ORDER = 61
 PART = "step"
@@ -56,14 +56,23 @@ def check(runs: Runs) -> Outcomes:
         severity="note" if compensated else "error",
         location=loss_location(runs),
         label="is scaled differently from the reference's",
+        tried=replay.behind is not None and replay.behind.status == "equal",
         evidence={**evidence, "layers": layers(step.gradients)},
-        fix=f"{'multiply' if ratio < 1 else 'divide'} the loss by {factor:.4g}; "
-        + advice(
-            runs.candidate,
-            "DDP averages over ranks and `all_reduce` sums, so take a mean on each rank and divide once; "
-            "gather features with `torch.distributed.nn.all_gather`, which carries gradients",
-            accelerate="`accelerator.backward` divides by the accumulation steps, and DDP by the processes, already",
-            trainer="a loss that is divided by `num_items_in_batch` must be multiplied by the number of processes",
-            lightning="Lightning divides by `accumulate_grad_batches`, and DDP by the processes, already",
-        ),
+        fix=_fix(runs.candidate, ratio, replay.loss_in),
+    )
+
+
+def _fix(run: Run, ratio: float, library: str) -> str:
+    if library and "trainer" in run.frameworks and math.isclose(ratio, run.width, rel_tol=1e-3):
+        return (
+            f"the loss is a mean inside {library}, and Trainer multiplies it by the number of processes as if it were "
+            "a share of a sum: pass `average_tokens_across_devices=False` to `TrainingArguments`"
+        )
+    return f"{'multiply' if ratio < 1 else 'divide'} the loss by {max(ratio, 1 / ratio):.4g}; " + advice(
+        run,
+        "DDP averages over ranks and `all_reduce` sums, so take a mean on each rank and divide once; "
+        f"if features are gathered, then {GATHER_WITH_GRADIENTS}",
+        accelerate="`accelerator.backward` divides by the accumulation steps, and DDP by the processes, already",
+        trainer="a loss that is divided by `num_items_in_batch` must be multiplied by the number of processes",
+        lightning="Lightning divides by `accumulate_grad_batches`, and DDP by the processes, already",
     )

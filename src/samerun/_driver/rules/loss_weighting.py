@@ -19,6 +19,14 @@ NEEDS = (
 )
 IN_EVERY_ROUND = True
 EXPLAINS = ("batch-coupling", "step-mismatch")
+_IN_A_LIBRARY = (
+    'the loss is made inside {}, so give Trainer a `compute_loss_func` that uses `reduction="sum"` and returns '
+    "`loss_sum / (num_items_in_batch or count)`"
+)
+_IN_COMPUTE_LOSS = (
+    'set `trainer.model_accepts_loss_kwargs = True`, use `reduction="sum"`, and return '
+    "`loss_sum * self.args.world_size / num_items_in_batch if num_items_in_batch else loss_sum / count`"
+)
 
 
 def check(runs: Runs) -> Outcomes:
@@ -48,8 +56,7 @@ def check(runs: Runs) -> Outcomes:
         fix=advice(
             runs.candidate,
             "sum the loss, `all_reduce` the count over the whole step, and use `loss_sum * world_size / count`",
-            trainer='use `reduction="sum"`, and return '
-            "`loss_sum * self.accelerator.num_processes / num_items_in_batch`",
+            trainer=_IN_A_LIBRARY.format(replay.loss_in) if replay.loss_in else _IN_COMPUTE_LOSS,
             accelerate='use `reduction="sum"`, and `loss_sum * accelerator.num_processes / accelerator.reduce(count)` '
             "with the count over the whole step",
         ),

@@ -11,7 +11,7 @@ is taken to be the metric's, so the evaluation stays unverified there.
 
 import dataclasses
 
-from samerun._core.findings import Finding
+from samerun._core.findings import Finding, Location
 from samerun._core.record import schema
 from samerun._driver.evidence.epochs import Share, contents, shares_by_loader
 from samerun._driver.evidence.schedules import seen_to_end
@@ -52,13 +52,14 @@ def name(runs: Runs, gap: Gap) -> Finding:
         accelerate="collect predictions and labels with `accelerator.gather_for_metrics`, and work it out from those",
         lightning="log a torchmetrics object that syncs its state: `sync_dist=True` only averages the ranks' results",
     )
-    gap = dataclasses.replace(gap, at=gap.also or gap.at, also=gap.at)
+    if not runs.candidate.first.all(schema.Logged):
+        gap = dataclasses.replace(gap, at=gap.also or gap.at, also=gap.at)
     return named("partial-evaluation", gap, "each rank evaluates its own shard", fix, also="reported here")
 
 
 def _in_the_records(runs: Runs) -> Outcomes:
     run = runs.candidate
-    begun = shares_by_loader(run.first, False)
+    begun = [shares for shares in shares_by_loader(run.first, False) if not _is_part_of_a_step(shares)]
     loaders = [[share for share in shares if _is_whole(share)] for shares in begun]
     if any(not whole and _outgrew_the_record(shares[0]) for whole, shares in zip(loaders, begun, strict=True)):
         yield Unchecked("a sharded evaluation has more samples than a record keeps")
@@ -79,6 +80,13 @@ def _in_the_records(runs: Runs) -> Outcomes:
                 yield Unchecked("a rank reads new files after the evaluation, and it was not seen what they hold")
         elif len(everyone[0]) == run.width and (padding := sum(share.size for share in everyone[0]) - whole) > 0:
             yield from _padded(run, everyone[0], whole, padding)
+
+
+def _is_part_of_a_step(shares: list[Share]) -> bool:
+    """A frozen encoder or a teacher is called in one step after another, on rows of the training batch."""
+    calls = [batch for share in shares if share.source is None for batch in share.batches]
+    steps, sizes = {batch.step for batch in calls}, {batch.step: batch.size for batch in shares[0].stream.training}
+    return any(step + 1 in steps for step in steps) and not any(b.size % sizes.get(b.step, 1) for b in calls)
 
 
 def _is_whole(share: Share) -> bool:
@@ -162,14 +170,22 @@ def _counts_training(event: schema.Reduction, share: Share) -> bool:
     return not {lately, in_epoch}.isdisjoint(event.counts)
 
 
+def _logged_at(share: Share) -> Location | None:
+    """Where a framework runs the loop, the user's only line in it."""
+    site = share.stream.place(share.source.loader_site) if share.source else None
+    own = [event for event in share.stream.all(schema.Logged) if share.stream.place(event.loader_site) == site]
+    return share.stream.location(*(event.site for event in sorted(own, key=lambda event: event.is_combined)))
+
+
 def _unreduced(run: Run, share: Share, whole: int) -> Finding:
+    logged = _logged_at(share)
     return Finding(
         "partial-evaluation",
         f"the evaluation covers {share.size:,} of {whole:,} samples, since the ranks' results are never combined",
-        location=share.iterated_at,
-        label="reads this rank's shard only",
+        location=logged or share.iterated_at,
+        label="is of this rank's shard only" if logged else "reads this rank's shard only",
         evidence={"candidate": "no reduction or gather carries a result between this pass and the next step"},
-        related=related((share.built_at, "sharded here"), besides=share.iterated_at),
+        related=related((share.built_at, "sharded here"), besides=logged or share.iterated_at),
         fix=advice(
             run,
             "`dist.all_reduce` the sums and the count before dividing, or let one rank evaluate the whole set",
@@ -198,7 +214,7 @@ def _padded(run: Run, ranks: list[Share], whole: int, padding: int) -> Outcomes:
             f"the evaluation is padded with {padding:,} repeated samples, and it was not seen whether they count"
         )
         return
-    location = first.stream.location(_reductions(first)[-1].site) or first.iterated_at
+    location = _logged_at(first) or first.stream.location(_reductions(first)[-1].site) or first.iterated_at
     yield Finding(
         "partial-evaluation",
         f"the evaluation counts {whole + padding:,} samples where there are {whole:,}: its padding counts twice",
@@ -211,7 +227,7 @@ def _padded(run: Run, ranks: list[Share], whole: int, padding: int) -> Outcomes:
             "shard without padding, as with `sampler=range(rank, len(dataset), world_size)`, or cut what is "
             "gathered to `len(dataset)`",
             accelerate="use `accelerator.gather_for_metrics`, which drops the padding",
-            lightning="evaluate on one device, or pass a sampler that does not pad with "
-            "`use_distributed_sampler=False`",
+            lightning="evaluate on one device, or log a torchmetrics object and pass a sampler that does not pad, "
+            "with `use_distributed_sampler=False`",
         ),
     )

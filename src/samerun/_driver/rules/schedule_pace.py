@@ -75,8 +75,7 @@ def _between_sides(pair: Pair) -> Finding:
         fix = advice(
             own.run,
             "step the scheduler as the reference does: once for each optimizer step, or epoch, on every rank",
-            accelerate="a prepared scheduler steps once for each process: multiply its warm-up and length by "
-            f"{pace:.3g}, or leave it out of `accelerator.prepare`",
+            accelerate=f"a prepared scheduler steps once for each process: {_stretching(pair, pace)}",
         )
     return Finding(
         "schedule-pace",
@@ -90,6 +89,15 @@ def _between_sides(pair: Pair) -> Finding:
         },
         fix=fix,
     )
+
+
+def _stretching(pair: Pair, pace: float) -> str:
+    """A length that is taken from the loader before it is sharded has already grown with the processes."""
+    if pair.only_warmup_differs:
+        return f"multiply only its warm-up by {pace:.3g}, since its length already fits the run"
+    if pair.reference.warmup and pair.warmup_shares is None:
+        return f"multiply only its length by {pace:.3g}, since its warm-up already fits the run"
+    return f"multiply its warm-up and length by {pace:.3g}, or leave it out of `accelerator.prepare`"
 
 
 def name(runs: Runs, gap: Gap) -> Finding:

@@ -18,7 +18,7 @@ from samerun._core.record import schema
 from samerun._driver.evidence.epochs import Epoch, contents, paired_loaders
 from samerun._driver.records.run import Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import Outcomes, advice, related
+from samerun._driver.rules._kit import SEED_EACH_PROCESS, Outcomes, advice, related
 
 ORDER = 41
 PART = "noise"
@@ -63,7 +63,9 @@ def check(runs: Runs) -> Outcomes:
             else advice(
                 runs.candidate,
                 "seed this generator with another number on each rank; keep one seed for the data order",
-                accelerate="use `set_seed(seed, device_specific=True)`",
+                accelerate=SEED_EACH_PROCESS,
+                trainer="keep one `seed` for the data order, and call `transformers.set_seed(args.seed * "
+                "args.world_size + args.process_index)` in a callback's `on_train_begin`",
                 lightning="use `seed_everything(seed, workers=True)` with loader workers, or seed by rank in `setup`",
             ),
         )

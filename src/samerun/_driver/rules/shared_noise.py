@@ -14,7 +14,7 @@ from samerun._driver.evidence.epochs import first_of, paired_loaders
 from samerun._driver.evidence.overlap import find_overlap
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import Outcomes, advice, related
+from samerun._driver.rules._kit import SEED_EACH_PROCESS, Outcomes, advice, related
 from samerun._driver.text import count
 
 ORDER = 40
@@ -86,9 +86,11 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
     seed_site = next((draw for draw in equal if draw.window >= site.first.window), site.first).seed_site
     location = stream.location(seed_site, site.first.site)
     pair = f"ranks {site.stream.rank} and {partner.stream.rank}"
-    seen = f"{pair} draw from one state in {len(equal)} of {len(site.draws)} batches"
+    is_shifted = len(equal) <= len(site.draws) / 2
+    shifted = "have one seed, and read its numbers at shifted places, since their batches differ in shape"
+    alike = f"draw from one state in {len(equal)} of {len(site.draws)} batches"
     evidence: dict[str, object] = {
-        "candidate": seen + (", and from the same stream in the rest" if len(equal) < len(site.draws) else ""),
+        "candidate": f"{pair} {shifted if is_shifted else alike}",
         "reach": f"{len(sites)} of {len(run.replicas)} ranks, at {count(len({s[0].line for s in shared}), 'line')}",
     }
     if all(previews := [found.first.preview for found in sites]):
@@ -97,7 +99,7 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
     own_generator = stream.location(seed_site) is None
     return Finding(
         "shared-noise",
-        f"ranks draw the same {what} for different samples",
+        f"ranks draw {f'their {what} from one sequence' if is_shifted else f'the same {what}'} for different samples",
         location=location,
         label="draws the same numbers on every rank" if own_generator else "gives every rank the same seed",
         evidence=evidence,
@@ -108,7 +110,7 @@ def _finding(run: Run, shared: list[list[NoiseSite]]) -> Finding:
             run,
             "once the data order and any split have a generator of their own, seed by rank: "
             "`torch.manual_seed(seed * world_size + rank)`",
-            accelerate="use `set_seed(seed, device_specific=True)`; Accelerate keeps the shuffle in step by itself",
+            accelerate=f"{SEED_EACH_PROCESS}; it keeps the shuffle in step by itself",
             trainer="keep one `seed` for the data order, and call `torch.manual_seed(args.seed * args.world_size + "
             "args.process_index)` in a callback's `on_train_begin`",
             lightning="call `torch.manual_seed(seed * self.trainer.world_size + self.global_rank)` in "

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from samerun._core.findings import Finding, Location
 from samerun._core.record import schema
 from samerun._driver.evidence.epochs import Epoch, contents, first_of, paired_loaders, shares_by_loader
-from samerun._driver.evidence.overlap import Overlap, find_overlap
+from samerun._driver.evidence.overlap import find_overlap
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.records.stream import Stream
 from samerun._driver.rules import _needs
@@ -42,7 +42,7 @@ def check(runs: Runs) -> Outcomes:
         overlap = find_overlap(epoch, first_of(reference))
         own = (epoch.first.planned if epoch.first.source else overlap and overlap.seen // len(epoch.shares)) or 0
         sharded = [draw for draw in disputed if draw.shape[0] >= 1.4 * own > 0]
-        if overlap and not overlap.identical_batches and (sharded or _is_chance(overlap, first_of(reference))):
+        if overlap and not overlap.identical_batches and (sharded or _has_other_lists(epoch, first_of(reference))):
             repeats = overlap.seen - overlap.distinct
             seen = f"{repeats:,} of {overlap.seen:,} samples in an epoch are another rank's too, and as many reach none"
             yield _finding(run, epoch, sharded, {"candidate": seen, "samples_by_rank": overlap.picture}, leaked)
@@ -64,15 +64,23 @@ def _disputed_permutations(run: Run) -> list[schema.Draws]:
     return sorted(disputed, key=lambda draw: -draw.shape[0])
 
 
-def _is_chance(overlap: Overlap, reference: Epoch | None) -> bool:
-    """Shards of differently ordered lists, such as of a set, overlap as independent samples do."""
-    epoch, ranks = overlap.epoch, len(overlap.epoch.shares)
-    if reference is None or not (epoch.complete and reference.complete) or epoch.first.source is None:
+def _has_other_lists(epoch: Epoch, reference: Epoch | None) -> bool:
+    """Each rank takes its share of a list that is not the others', as one that follows a set's order is not."""
+    sources = [share.source for share in epoch.shares if share.source]
+    if reference is None or not (epoch.complete and reference.complete) or len(sources) < len(epoch.shares):
         return False
+    if len({(source.dataset, source.subset, source.own_length) for source in sources}) == 1:
+        return False
+    is_sharded = all(share.size < 0.9 * (share.source.own_length or 0) for share in epoch.shares if share.source)
+    return is_sharded or _overlaps_by_chance(epoch, reference)
+
+
+def _overlaps_by_chance(epoch: Epoch, reference: Epoch) -> bool:
+    """Where the script cuts the shards itself, they overlap as independent samples do."""
+    ranks, overlap = len(epoch.shares), find_overlap(epoch, reference)
     expected = (1 - 1 / ranks) ** ranks
-    orders_differ = len({share.source and share.source.dataset for share in epoch.shares}) > 1
-    whole = abs(epoch.size - reference.size) <= epoch.global_batch
-    return orders_differ and whole and abs(1 - overlap.distinct / overlap.seen - expected) < 0.25 * expected
+    is_whole = abs(epoch.size - reference.size) <= epoch.global_batch
+    return bool(overlap and is_whole and abs(1 - overlap.distinct / overlap.seen - expected) < 0.5 * expected)
 
 
 def _leaked(run: Run, anywhere: bool = False) -> int:

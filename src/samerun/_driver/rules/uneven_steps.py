@@ -119,6 +119,7 @@ def _fix(run: Run) -> str:
         run,
         "give every rank the same number of batches (shard samples, not files, or stop at the smallest count), "
         "or put the loop in `with model.join():`",
-        accelerate="give every rank the same number of batches, or use `accelerator.join_uneven_inputs([model])`",
+        accelerate="give every rank the same number of batches, or put the loop in `with model.join():`, on the "
+        "prepared model",
         lightning="give every rank the same number of batches, or set `limit_train_batches` to the smallest count",
     )

@@ -13,7 +13,7 @@ from samerun._core.record import schema
 from samerun._driver.evidence.replicas import disagreements, lone_disagreement, shard_disagreement
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import Outcomes, Unchecked, advice, listed, related
+from samerun._driver.rules._kit import Outcomes, Unchecked, advice, listed, related, toggled_at
 
 ORDER = 12
 PART = "step"
@@ -46,12 +46,19 @@ def check(runs: Runs) -> Outcomes:
     last = next((b for b in backwards if not b.through_wrapper), backwards[-1]) if backwards else None
     backward_at = stream.location(last.site) if last else None
     location, label = backward_at, "leaves each rank with its own gradient"
-    if run.is_wider_than_declared and (group := stream.parallel("ddp")):
+    holders = (optimizer for optimizer in stream.optimizers.values() if found.names[0] in optimizer.holds)
+    if inner := stream.location(*(optimizer.inner_backward_site for optimizer in holders)):
+        location, label, backward_at = inner, "is inside a forward pass, where DDP reduces nothing", None
+        fix = "before the step, run `dist.all_reduce(p.grad)` and `p.grad /= world_size` for each of its weights"
+    elif run.is_wider_than_declared and (group := stream.parallel("ddp")):
         location, label = stream.location(group.site), f"reduces among {len(group.ranks)} of {run.width} ranks only"
         fix = "give DDP all ranks that train on samples of their own, as it has with no `process_group`"
     elif len(found.names) < 0.9 * found.out_of and any(backward.synchronised for backward in backwards):
         location, label = stream.location(stream.weights[found.names[0]].site), "its gradient is never reduced"
         fix = "put these parameters inside the module that DDP wraps, and unfreeze or add them before wrapping"
+        if unfrozen := toggled_at(stream, found.names, found.step):
+            location, label = unfrozen, "unfreezes what DDP has left out"
+            fix = "wrap the model in DDP again after this: it only reduces what had a gradient when it was wrapped"
     elif not stream.parallel("ddp"):
         fix = advice(
             run,

@@ -2,7 +2,8 @@
 
 Why it matters: averaged gradients are then applied to different models, which never meet.
 Usual cause: a seed for each rank with no broadcast after it, or a checkpoint that only one rank loads.
-Not reported: different seeds followed by a broadcast, as DDP makes; shards of one tensor.
+Not reported: different seeds followed by a broadcast, as DDP makes; shards of one tensor; a moving average that is
+overwritten before it is called.
 """
 
 from samerun._core.findings import Finding
