@@ -26,7 +26,7 @@ def serve(setup: str, connection) -> None:
     if setup in precision.ARITHMETICS:
         precision.install(setup)
     elif setup != "plain":
-        gpu.install(StandIn(1))
+        gpu.install(StandIn(1, on=setup == "on"))
     connection.send(time.process_time() - started)
     device = "cuda" if setup == "on" else "cpu"
     while name := connection.recv():

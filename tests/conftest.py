@@ -26,6 +26,6 @@ def check_script(warm_launcher, tmp_path, monkeypatch):
             commands = [parse_command(text.replace("PYTHON", sys.executable)) for text in (reference, candidate)]
         else:
             commands = [script_command(["train.py", *args], processes) for processes in (1, n)]
-        return checking.check(*commands, Settings(**settings), launcher=warm_launcher)
+        return checking.check(*commands, Settings(**{"try_fixes": False, **settings}), launcher=warm_launcher)
 
     return run

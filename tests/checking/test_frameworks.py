@@ -1,7 +1,7 @@
 """The same mechanism under Accelerate, Trainer and Lightning."""
 
 import pytest
-from verdicts import assert_names, assert_same
+from verdicts import assert_names, assert_same, marked_line
 
 DATA = """
 import os, tempfile, torch, torch.nn.functional as F
@@ -82,15 +82,37 @@ def test_a_correct_script_with_other_accumulation_on_each_side_is_proved(check_s
     assert_same(check_script(DATA + source))
 
 
+WARMING_UP = ACCELERATE.format(data="rows", length="6, 18 * world").replace(
+    "torch.optim.lr_scheduler.CosineAnnealingLR", "__import__('transformers').get_cosine_schedule_with_warmup"
+)
+
+
 @pytest.mark.parametrize(
     ("source", "code", "at", "advice"),
     [
         (ACCELERATE.format(data="rows", length=18), "schedule-pace", "CosineAnnealingLR", "prepared scheduler"),
+        (WARMING_UP, "schedule-pace", "get_cosine", "only its warm-up by 2"),
         (TRAINER.format(data="rows", seed="1 + rank"), "split-mismatch", "Trainer(", "data_seed"),
-        (LIGHTNING.format(dropout=0, sync=False), "partial-evaluation", "trainer.fit", "sync_dist"),
+        (LIGHTNING.format(dropout=0, sync=False), "partial-evaluation", "self.log(", "sync_dist"),
         (LIGHTNING.format(dropout=0.3, sync=True), "shared-noise", "seed_everything", "on_train_start"),
     ],
-    ids=["pace", "split", "evaluation", "noise"],
+    ids=["pace", "warm-up", "split", "evaluation", "noise"],
 )
 def test_the_fix_is_worded_for_the_framework(check_script, source, code, at, advice):
     assert advice in assert_names(check_script(DATA + source, replay=False), code, at).fix
+
+
+IN_A_LIBRARY = """
+from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
+sizes = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+model = BertForMaskedLM(BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0))
+arguments = TrainingArguments("out", per_device_train_batch_size=8, max_steps=3, save_strategy="no", report_to=[])
+rows = [{"input_ids": row, "labels": row} for row in torch.randint(16, (48, 6))]
+Trainer(model, arguments, train_dataset=rows).train()
+"""
+
+
+def test_no_fix_asks_for_an_edit_inside_a_library(check_script):
+    findings = {finding.code: finding for finding in check_script(DATA + IN_A_LIBRARY).findings}
+    assert "TrainingArguments(" in marked_line(findings["global-batch-changed"])
+    assert "average_tokens_across_devices=False" in findings["gradient-scale"].fix

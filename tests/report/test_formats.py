@@ -192,7 +192,7 @@ def test_annotations_keep_within_what_github_shows(number):
     messages = [unquote(line.split("::", 2)[2]) for line in log.splitlines() if line.startswith("::notice")]
     assert len(messages) == 10
     assert all(len(message.encode("utf-16-le")) <= 2 * 4096 for message in messages)
-    assert messages[0].endswith("...\nfix: do this")
+    assert messages[0].endswith("...\nfix: (untested) do this")
     assert (f"{number - 8} more" in log) == (number > 9)
     assert "::error title=samerun%3A unproven::" in to_github(unproven(), fails=True)
 

@@ -33,6 +33,7 @@ class Finding:
 
     `label` is a few words for the marked source. `evidence` is JSON data: its strings are sentences
     for the reader, under keys such as "reference" and "candidate", and its other values are for programs.
+    It was `tried` if the fix, or its remedy, was applied, and the finding was seen to go with no new one.
     """
 
     code: str
@@ -44,6 +45,7 @@ class Finding:
     evidence: dict[str, Any] = field(default_factory=dict)
     related: tuple[Related, ...] = ()
     accepted: bool = False
+    tried: bool = False
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ class Settings:
     skim_seconds: _Seconds = 420
     max_processes: _Positive | None = None
     timeout: _Patience = 300
+    time_limit: _Seconds = 0
     replay: _Switch = True
+    try_fixes: _Switch = True
     replay_steps: _Positive = 3
     require_proof: _Switch = True
     fix: _Switch = False

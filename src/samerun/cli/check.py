@@ -3,6 +3,9 @@
 # The defaults are frozen dataclasses, which are safe to share.
 # ruff: noqa: B008
 
+import sys
+
+from samerun._core.findings import Result
 from samerun.cli.flags import CheckFlags, RunFlags, VerdictFlags, settings_from
 from samerun.cli.output import Output
 from samerun.cli.report_files import require_writable
@@ -34,8 +37,18 @@ def check(
         require_writable("--repro", settings.repro)
 
     from samerun._driver import checking
+    from samerun._driver.report.terminal import so_far
+    from samerun.cli import interrupts
     from samerun.cli.progress import ProgressDisplay
+    from samerun.cli.streams import write
 
-    with ProgressDisplay() as progress:
-        result = checking.check(reference, candidate, settings, progress)
-    return output.deliver(result, settings)
+    def show_early(result: Result) -> None:
+        progress.clear()
+        write(sys.stderr, so_far(result, sys.stderr))
+
+    with interrupts.deferred() as interrupted:
+        with ProgressDisplay() as progress:
+            result = checking.check(
+                reference, candidate, settings, progress, interrupted=interrupted, show_early=show_early
+            )
+        return output.deliver(result, settings)

@@ -53,6 +53,9 @@ class RunFlags:
         float | None,
         Parameter(help=f"Seconds without progress before a side counts as hung. Default: {Settings.timeout}."),
     ] = None
+    time_limit: Annotated[
+        float | None, Parameter(help="After this many seconds, stop and report what is known. Default: no limit.")
+    ] = None
     replay: Annotated[
         bool | None,
         Parameter(negative="--no-replay", help='Compare steps on equal weights and samples, which "same" needs.'),
@@ -72,6 +75,10 @@ class CheckFlags:
     diff: Annotated[
         bool | None,
         Parameter(negative="--no-diff", help="Print a patch on standard output, and the report on standard error."),
+    ] = None
+    try_fixes: Annotated[
+        bool | None,
+        Parameter(negative="--no-try-fixes", help="Run the candidate once more, to see that the fixes work."),
     ] = None
     precision: Annotated[
         Arithmetic | None, Parameter(help="Emulate this arithmetic, and say how far the step moves.")

@@ -1,9 +1,11 @@
 """`check`: observe both sides, replay them side by side, and judge."""
 
 import contextlib
+import dataclasses
 import shutil
-from collections.abc import Sequence
-from pathlib import Path
+import threading
+from collections.abc import Callable
+from functools import partial
 
 from samerun._core.errors import SamerunError
 from samerun._core.findings import Result
@@ -11,6 +13,7 @@ from samerun._core.secrets import Secrets
 from samerun._driver import rules
 from samerun._driver.accepting import apply_accepted
 from samerun._driver.checking import devices
+from samerun._driver.checking.coverage import doubted
 from samerun._driver.checking.devices import require_replaceable
 from samerun._driver.checking.failures import STAND_IN_LIMITS, failure
 from samerun._driver.checking.observing import Observed, observe
@@ -18,6 +21,7 @@ from samerun._driver.checking.redaction import errors_without, without_secrets
 from samerun._driver.checking.restarting import restart
 from samerun._driver.checking.restored_batch import with_the_batch_restored
 from samerun._driver.checking.results import conclude, without_training
+from samerun._driver.checking.trying import with_remedies_tried
 from samerun._driver.evidence import xla_replicas
 from samerun._driver.fix.curing import check_cured
 from samerun._driver.fix.patching import with_patch
@@ -27,6 +31,7 @@ from samerun._driver.launch.workspace import Progress, Setup, Workspace
 from samerun._driver.records.reader import record_files
 from samerun._driver.records.replayed import Replay
 from samerun._driver.records.run import Runs
+from samerun._driver.replay.experiment import OWN_REPLAY
 from samerun._driver.replay.peeling import replay
 from samerun._driver.settings import Settings
 
@@ -37,8 +42,14 @@ def check(
     settings: Settings,
     progress: Progress | None = None,
     launcher: Launcher | None = None,
+    *,
+    interrupted: threading.Event | None = None,
+    show_early: Callable[[Result], None] | None = None,
 ) -> Result:
-    """Several checks that share a `launcher` share its warm interpreters."""
+    """Several checks that share a `launcher` share its warm interpreters.
+
+    Once `interrupted` is set, it gives what is known so far. `show_early` gets what the records alone show.
+    """
     if settings.repro:
         require_replaceable(settings.repro)
         # An earlier check's script would pass for this one's.
@@ -50,21 +61,57 @@ def check(
     if settings.resume_at and sampled(candidate, settings.max_processes).ranks:
         raise SamerunError("--resume-at needs every rank to run. Use a smaller -n, or raise --max-processes.")
     secrets = Secrets([str(reference), str(candidate)])
+
+    def shown(result: Result) -> Result:
+        return without_secrets(apply_accepted(result, settings.accept), secrets)
+
     with errors_without(secrets), contextlib.ExitStack() as stack:
-        workspace = stack.enter_context(Workspace(settings, launcher or stack.enter_context(Launcher()), progress))
+        launcher = launcher or stack.enter_context(Launcher())
+        workspace = stack.enter_context(Workspace(settings, launcher, progress, interrupted))
         setups = Setup("reference", reference), Setup("candidate", sampled(candidate, settings.max_processes))
-        judge = _compare_cured if settings.fix else compare
-        result = judge(workspace, *setups)
+        if settings.fix:
+            result = _with_what_was_left_out(workspace, _compare_cured(workspace, *setups))
+        else:
+            result, runs = _compare(workspace, *setups, show_early and (lambda early: show_early(shown(early))))
+            result = _with_what_was_left_out(workspace, result)
+            if runs and settings.try_fixes and settings.replay:
+                result = with_remedies_tried(workspace, setups[1], result, runs)
         if settings.diff:
-            result = with_patch(workspace, setups, result, judge)
-    return without_secrets(apply_accepted(result, settings.accept), secrets)
+            result = with_patch(workspace, setups, result, _compare_cured if settings.fix else compare)
+    return shown(result)
 
 
 def compare(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
+    return _compare(workspace, reference, candidate)[0]
+
+
+def _compare(
+    workspace: Workspace, reference: Setup, candidate: Setup, show_early: Callable[[Result], None] | None = None
+) -> tuple[Result, Runs | None]:
     sides = theirs, own = _observe(workspace, reference, candidate)
     if theirs.run.trained and not (own.run.trained or theirs.failed or own.failed) and own.run.notes("unmoved"):
-        return without_training(theirs.run, own.run, [str(side.setup.command) for side in sides])
-    return with_the_batch_restored(workspace, reference, candidate, *_judge(workspace, sides), examine)
+        return without_training(theirs.run, own.run, [str(side.setup.command) for side in sides]), None
+    result, runs = _judge(workspace, sides, show_early)
+    return with_the_batch_restored(workspace, own.setup, result, runs, partial(_again, workspace, theirs)), runs
+
+
+def _again(workspace: Workspace, theirs: Observed, candidate: Setup, unless: str) -> Result | None:
+    (own,) = observe(workspace, [candidate])
+    if own.run.trained and any(finding.code == unless for finding in rules.judge(Runs(own.run, theirs.run))[0]):
+        return None
+    return _judge(workspace, [theirs, own])[0]
+
+
+def _with_what_was_left_out(workspace: Workspace, result: Result) -> Result:
+    """All parts may have been compared before a last experiment, which might have shown more, was left out."""
+    if not (reason := workspace.cut_short):
+        return result
+    rows = [
+        doubted(row, f"{reason} before its last experiments") if result.is_exhaustive and row.part == "step" else row
+        for row in result.coverage
+    ]
+    notice = f"This is the report so far: {reason}."
+    return dataclasses.replace(result, coverage=tuple(rows), notices=(notice, *result.notices))
 
 
 def _compare_cured(workspace: Workspace, reference: Setup, candidate: Setup) -> Result:
@@ -83,7 +130,9 @@ def _observe(workspace: Workspace, reference: Setup, candidate: Setup) -> list[O
     return sides
 
 
-def _judge(workspace: Workspace, sides: list[Observed]) -> tuple[Result, Runs]:
+def _judge(
+    workspace: Workspace, sides: list[Observed], show_early: Callable[[Result], None] | None = None
+) -> tuple[Result, Runs]:
     theirs, own = sides
     for side in sides:
         if not side.run.trained or side.run.notes("fault") or (side is theirs and side.failed):
@@ -94,18 +143,24 @@ def _judge(workspace: Workspace, sides: list[Observed]) -> tuple[Result, Runs]:
         raise failure(own)
     explained = rules.explain(found, "gradient-scale", "step-mismatch")
     further = devices.follow_ups(workspace.settings, runs, explained)
-    replayed = _no_replay(workspace, runs, found) or replay(
-        workspace, theirs.setup, own.setup, runs, explained, further
-    )
-    notices = [*_notices(sides), *devices.fallbacks(*sides), *devices.finish(workspace, own.setup, replayed)]
+    if (replayed := _no_replay(workspace, runs, found)) is None:
+        if found and show_early:
+            show_early(conclude(runs))
+        replayed = replay(workspace, theirs.setup, own.setup, runs, explained, further)
+    notices = [*_notices(workspace), *devices.fallbacks(*sides), *devices.finish(workspace, own.setup, replayed)]
     commands = [str(side.setup.command) for side in sides]
     runs = Runs(own.run, theirs.run, replayed, restart(workspace, own))
-    return conclude(runs, commands, notices), runs
+    result = conclude(runs, commands, notices)
+    if any(OWN_REPLAY in row.reason for row in result.coverage):
+        result = dataclasses.replace(result, notices=(*result.notices, *workspace.own_failures[-1:]))
+    return result, runs
 
 
 def _no_replay(workspace: Workspace, runs: Runs, found: set[str]) -> Replay | None:
     if not workspace.settings.replay:
         return Replay("unproven", "it was turned off with --no-replay")
+    if workspace.must_stop():
+        return Replay("unproven", workspace.cut_short)
     if runs.candidate.simulated:
         return Replay("unproven", "it needs every rank, and the process group was simulated")
     if reason := xla_replicas.obstacle(runs):
@@ -115,9 +170,10 @@ def _no_replay(workspace: Workspace, runs: Runs, found: set[str]) -> Replay | No
     return None
 
 
-def _notices(sides: Sequence[Observed]) -> list[str]:
-    asked = next((side.stand_in for side in reversed(sides) if side.stand_in), None)
-    if asked is None and not any(side.setup.eager_gpus for side in sides):
+def _notices(workspace: Workspace) -> list[str]:
+    if workspace.gpu_request is None:
         return []
-    where = f" ({asked['asked_for']}, {Path(asked['file']).name}:{asked['line']})" if asked and asked["file"] else ""
-    return [f"The script asks for GPUs that are not here{where}, so a stand-in took their place. {STAND_IN_LIMITS}"]
+    where = f" ({workspace.gpu_request})" if workspace.gpu_request else ""
+    counts = " and ".join(f"{gpus or 'none'} for the {side}" for side, gpus in workspace.gpus.items())
+    took = f"so a stand-in took their place: {counts}"
+    return [f"The script asks for GPUs that are not here{where}, {took}. {STAND_IN_LIMITS}"]

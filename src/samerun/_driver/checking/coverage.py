@@ -19,15 +19,15 @@ def coverage(
 ) -> tuple[Coverage, ...]:
     """Only the replay makes a part equal. A rule can make it different, or take that back for lack of evidence."""
     causes = [f for f in findings if f.severity != "note" or f.code in _DIFFERENCES]
-    return tuple(_doubted(_row(_replayed(replay, part), causes, checks), unhooked.get(part)) for part in PARTS)
+    return tuple(doubted(_row(_replayed(replay, part), causes, checks), unhooked.get(part)) for part in PARTS)
 
 
-def _doubted(row: Coverage, missing_hook: str | None) -> Coverage:
-    if missing_hook is None:
+def doubted(row: Coverage, reason: str | None) -> Coverage:
+    if reason is None:
         return row
     if row.status == "different":
-        return dataclasses.replace(row, reason=missing_hook, masked=True)
-    return Coverage(row.part, "unverified", row.extent, missing_hook)
+        return dataclasses.replace(row, reason=reason, masked=True)
+    return Coverage(row.part, "unverified", row.extent, reason)
 
 
 def _replayed(replay: Replay | None, part: Part) -> Coverage:

@@ -16,7 +16,7 @@ from samerun._driver.records.run import Restart
 def restart(workspace: Workspace, side: Observed) -> Restart | None:
     """One run both writes the checkpoint and goes on unbroken, so even a script with no seed can be compared."""
     step = workspace.settings.resume_at
-    if step is None or side.failed:
+    if step is None or side.failed or workspace.must_stop():
         return None
     if side.run.first.process.replica:
         raise SamerunError("--resume-at needs a process for each replica, and this script runs them as threads.")
@@ -30,12 +30,15 @@ def restart(workspace: Workspace, side: Observed) -> Restart | None:
 
     workspace.progress(f"training up to the first checkpoint from step {step:,} on", None)
     unbroken = _run(workspace, setup, first, step, keep_the_files)
+    if workspace.cut_short:
+        return None
     if unbroken.failed or unbroken.run.notes("fault"):
         raise failure(unbroken)
     if not (first / "go").exists():
         return Restart(step, unbroken.run, None)
     workspace.progress("starting again from that checkpoint", None)
-    return Restart(step, unbroken.run, _run(workspace, setup, second, None, lambda: None).run)
+    resumed = _run(workspace, setup, second, None, lambda: None)
+    return None if workspace.cut_short else Restart(step, unbroken.run, resumed.run)
 
 
 def _copy(overlay: Path, copy: Path) -> None:
@@ -45,12 +48,12 @@ def _copy(overlay: Path, copy: Path) -> None:
         raise SamerunError(f"Cannot keep a copy of the checkpoint: {error}. Give --scratch a larger disk.") from error
 
 
-def _run(workspace: Workspace, setup: Setup, folder: Path, step: int | None, tick: Callable[[], None]) -> Observed:
+def _run(workspace: Workspace, setup: Setup, folder: Path, step: int | None, tick: Callable[[], object]) -> Observed:
     record, diagnostics = folder / "record", folder / "diagnostics"
     record.mkdir()
     diagnostics.mkdir()
     recording = Recording(str(record), checking=True, diagnostics=str(diagnostics))
     job = Job(recording=recording, restart=RestartWatch(str(folder), step))
     watch = Watch(workspace.start(setup, job, folder), record, diagnostics, workspace.settings.timeout)
-    wait_for([watch], tick)
+    wait_for([watch], lambda: workspace.must_stop() or tick())
     return read_side(setup, watch)

@@ -1,20 +1,24 @@
 """Where the global batch has changed, checks once more with the reference's, so that the rest can be compared."""
 
 import dataclasses
+from collections.abc import Callable
 
 from samerun._core import remedies
 from samerun._core.errors import SamerunError
 from samerun._core.findings import Coverage, Result
-from samerun._driver.fix.curing import Examine, cured
+from samerun._driver.fix.curing import cured
 from samerun._driver.fix.remedy_plans import plan_for
 from samerun._driver.launch.workspace import Setup, Workspace
 from samerun._driver.records.run import Runs
 
 _CODE = "global-batch-changed"
 
+# Checks another candidate against the same reference, unless its records show that code.
+Examine = Callable[[Setup, str], Result | None]
+
 
 def with_the_batch_restored(
-    workspace: Workspace, reference: Setup, candidate: Setup, result: Result, runs: Runs, examine: Examine
+    workspace: Workspace, candidate: Setup, result: Result, runs: Runs, examine: Examine
 ) -> Result:
     """It only fills in the table. A script may have its batch size in other places too, so no finding rests on it."""
     found = {finding.code for finding in result.findings}
@@ -25,10 +29,10 @@ def with_the_batch_restored(
         return result
     try:
         with workspace.changed(keep=None, resume_at=None, repro=None, precision=None):
-            again, _ = examine(workspace, reference, cured(candidate, runs, codes))
+            again = examine(cured(candidate, runs, codes), _CODE)
     except SamerunError:
         return result
-    if any(finding.code == _CODE for finding in again.findings):
+    if again is None or any(finding.code == _CODE for finding in again.findings):
         return result
     # The records of the script as it is have judged its rates, which another batch may call for.
     known = {*found, *remedies.SCHEDULE}

@@ -43,15 +43,22 @@ def check_cured(workspace: Workspace, setups: Sequence[Setup], examine: Examine)
     with workspace.changed(keep=None):
         with workspace.changed(replay=False):
             result, runs = examine(workspace, *setups)
-        before = _alarms(result)
+        before, uncured = _alarms(result), result
         plans = [plan_for(runs, {*remedies.SAFE, *before}, setup.name) for setup in setups]
-        result, runs, said = _round(workspace, setups, plans, examine)
-        for _ in range(_MOST_ROUNDS - 1):
-            if (extended := _extended(plans[1], runs, _alarms(result))) is None:
-                break
-            plans[1] = extended
-            before += _alarms(result)
+        try:
             result, runs, said = _round(workspace, setups, plans, examine)
+            for _ in range(_MOST_ROUNDS - 1):
+                if (extended := _extended(plans[1], runs, _alarms(result))) is None:
+                    break
+                plans[1] = extended
+                before += _alarms(result)
+                result, runs, said = _round(workspace, setups, plans, examine)
+        except SamerunError:
+            if not workspace.cut_short:
+                raise
+    if workspace.cut_short:
+        # A finding that was not looked for again would seem to be cured.
+        return uncured
     for setup, run in zip(setups, (runs.reference, runs.candidate), strict=True):
         if keep and run:
             shutil.copytree(run.folder, keep / setup.name, dirs_exist_ok=True)

@@ -50,11 +50,11 @@ class Watch:
             self._changed_at = self._idle_since = now
         self.waited = now - self._changed_at
         if None not in codes or self._has_ended(now):
-            self._finish()
+            self.finish()
         elif self.waited > self.timeout or self._is_deadlocked(now):
             self.hung = True
             self._ask_for_stacks()
-            self._finish()
+            self.finish()
 
     def _has_ended(self, now: float) -> bool:
         endings = [status.ended for status in self.statuses]
@@ -90,16 +90,20 @@ class Watch:
         time.sleep(0.5)
         self.stacks = {pid: file.read_text(errors="replace") for pid, file in files.items() if file.exists()}
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self.running.stop()
         self.over = True
 
 
-def wait_for(watches: Sequence[Watch], tick: Callable[[], None] = lambda: None) -> None:
+def wait_for(watches: Sequence[Watch], tick: Callable[[], object] = lambda: None) -> bool:
+    """False if `tick` gave something true, which stops the runs."""
     while True:
         for watch in watches:
             watch.poll()
-        tick()
+        if tick():
+            for watch in watches:
+                watch.finish()
+            return False
         if all(watch.over for watch in watches):
-            return
+            return True
         time.sleep(_POLL_SECONDS)

@@ -73,7 +73,7 @@ def _annotation(finding: Finding) -> str:
     lines = [finding.message, *(f"{key}: {text}" for key, text in wording.sentences(finding))]
     lines += [f"{place.address}: {place.label}" for place in shown if not place.primary]
     if finding.fix:
-        lines.append(f"fix: {finding.fix}")
+        lines.append(f"fix: {wording.fix(finding)}")
     return _command(_LEVELS[finding.severity], properties, lines)
 
 

@@ -47,6 +47,7 @@ def finding_fields(finding: Finding) -> dict[str, Any]:
         "location": _location(finding.location) if finding.location else None,
         "evidence": finding.evidence,
         "fix": finding.fix,
+        "fix_tried": finding.tried,
         "label": finding.label,
         "accepted": finding.accepted,
         "related": [{"location": _location(other.location), "label": other.label} for other in finding.related],

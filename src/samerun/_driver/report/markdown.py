@@ -48,7 +48,7 @@ def _finding(finding: Finding) -> Iterator[str]:
         yield as_code(place.address) + (f": {as_inline(place.label)}" if place.label else "")
         if place.excerpt:
             yield _excerpt(place)
-    fix = [("fix", finding.fix)] if finding.fix else []
+    fix = [("fix", wording.fix(finding))] if finding.fix else []
     yield as_items([*wording.sentences(finding), *fix, ("more", f"`samerun rule {finding.code}`")])
 
 

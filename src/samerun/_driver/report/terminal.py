@@ -1,6 +1,7 @@
 """A result as compiler-style text."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from rich.cells import cell_len
@@ -31,18 +32,39 @@ _NARROWEST_DETAILS = 32
 
 def to_terminal(result: Result, stream: TextIO) -> str:
     """The report at the terminal's width, in colour where `stream` is a terminal that wants it."""
+    return _styled(functools.partial(_lines, result), stream)
+
+
+def so_far(result: Result, stream: TextIO) -> str:
+    """Each finding in brief, for while the check goes on."""
+
+    def lines(width: int) -> Iterator[Text]:
+        yield from map(Text, wrap("The records already show this. The replay may add to it, or clear it.", width))
+        for finding in result.findings:
+            heading = Text(f"  {one_line(wording.heading(finding))}: ", _STYLES[finding.severity])
+            where = "".join(f" ({place.address})" for place in places(finding) if place.primary)
+            yield from labelled(heading, finding.message + where, width, indent=4)
+
+    return _styled(lines, stream)
+
+
+def _styled(lines_at: Callable[[int], Iterator[Text]], stream: TextIO) -> str:
     console = Console(file=stream)
-    width = readable_width(console.width)
+    lines = lines_at(readable_width(console.width))
     if console.no_color:
-        return to_text(result, width)
+        return _plain(lines)
     with console.capture() as styled:
-        console.print(Text("\n").join(_lines(result, width)), soft_wrap=True)
+        console.print(Text("\n").join(lines), soft_wrap=True)
     return styled.get()
+
+
+def _plain(lines: Iterator[Text]) -> str:
+    return inert("".join(line.plain + "\n" for line in lines))
 
 
 def to_text(result: Result, width: int = 80) -> str:
     """The report with no colour."""
-    return inert("".join(line.plain + "\n" for line in _lines(result, width)))
+    return _plain(_lines(result, width))
 
 
 def labelled(label: Text, text: str, width: int, *, indent: int | None = None, style: str = "") -> Iterator[Text]:
@@ -109,7 +131,7 @@ def _finding(finding: Finding, width: int) -> Iterator[Text]:
     column = max((cell_len(key) for key, _ in evidence if cell_len(key) <= min(_ALIGNED_KEY, width // 2)), default=0)
     notes = [(key + " " * (column - cell_len(key)), text) for key, text in evidence]
     if finding.fix:
-        notes.append(("fix: ", finding.fix))
+        notes.append(("fix: ", wording.fix(finding)))
     notes.append(("more: ", f"samerun rule {finding.code}"))
     for key, text in notes:
         label = Text.assemble((" " * gutter + " = ", _FRAME), (key, "bold"))

@@ -19,6 +19,10 @@ def heading(finding: Finding) -> str:
     return f"{'accepted' if finding.accepted else finding.severity}[{finding.code}]"
 
 
+def fix(finding: Finding) -> str:
+    return f"({'tried' if finding.tried else 'untested'}) {finding.fix}"
+
+
 def sentences(finding: Finding) -> list[tuple[str, str]]:
     """The evidence that is meant for a reader."""
     return [(str(key), value) for key, value in finding.evidence.items() if isinstance(value, str) and value]
