@@ -92,11 +92,12 @@ WARMING_UP = ACCELERATE.format(data="rows", length="6, 18 * world").replace(
     [
         (ACCELERATE.format(data="rows", length=18), "schedule-pace", "CosineAnnealingLR", "prepared scheduler"),
         (WARMING_UP, "schedule-pace", "get_cosine", "only its warm-up by 2"),
+        (WARMING_UP.replace("6, 18", "2 + 18 * (world - 1), 18"), "warmup-share", "get_cosine", "use 2 (4 of its own"),
         (TRAINER.format(data="rows", seed="1 + rank"), "split-mismatch", "Trainer(", "data_seed"),
         (LIGHTNING.format(dropout=0, sync=False), "partial-evaluation", "self.log(", "sync_dist"),
         (LIGHTNING.format(dropout=0.3, sync=True), "shared-noise", "seed_everything", "on_train_start"),
     ],
-    ids=["pace", "warm-up", "split", "evaluation", "noise"],
+    ids=["pace", "warm-up", "another warm-up", "split", "evaluation", "noise"],
 )
 def test_the_fix_is_worded_for_the_framework(check_script, source, code, at, advice):
     assert advice in assert_names(check_script(DATA + source, replay=False), code, at).fix

@@ -102,3 +102,26 @@ def test_a_script_that_insists_on_a_gpu_under_torchrun(check_script):
     launch = "PYTHON -m torch.distributed.run --standalone --nproc-per-node {} train.py"
     result = check_script(source, reference=launch.format(1), candidate=launch.format(2), replay=False)
     assert result.candidate.steps == 20 and "a stand-in took their place" in result.notices[0]
+
+
+COUNTS_ITS_GPUS = """
+    import torch
+
+    def work(rank):
+        model = torch.nn.Linear(2, 1).cuda(rank)
+        model(torch.ones(4, 2).cuda(rank)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    for rank in range(torch.cuda.device_count()):
+        work(rank)
+"""
+
+
+def test_a_script_that_does_nothing_without_gpus(check_script):
+    command = "CUDA_VISIBLE_DEVICES=0,1 PYTHON train.py"
+    assert check_script(COUNTS_ITS_GPUS, reference=command, candidate=command, replay=False).candidate.steps == 2
+
+
+def test_a_script_that_trains_without_gpus_keeps_to_the_cpu(check_script):
+    source = PRODUCTS.replace("sys.argv[1]", "'cuda' if torch.cuda.is_available() else 'cpu'")
+    assert "stand-in" not in " ".join(check_script(source, replay=False, **SIDES).notices)

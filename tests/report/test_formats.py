@@ -21,6 +21,7 @@ from samerun._driver.report.json import to_json
 from samerun._driver.report.markdown import to_markdown
 from samerun._driver.report.source import places
 from samerun._driver.report.terminal import to_terminal, to_text
+from samerun._driver.report.text import wrap
 
 PIECES = [
     *"`*_[]()<>&|~#$\\\n\r\t%,: -a1損\x07\x9b\u202e\udcff",
@@ -208,3 +209,8 @@ def test_explanations_are_fitted_to_the_terminal():
     assert listed({"order": text, "a": "Short."}, 40).startswith(
         "order  Every epoch has one order, and\n       more.\na      Short.\n"
     )
+
+
+def test_a_long_code_span_does_not_tie_the_words_behind_it():
+    text = f"call `{'long, ' * 10}`, and then a few more words in `short code` too"
+    assert wrap(text, 24)[-3:] == ["long, long, long, `, and", "then a few more words in", "`short code` too"]

@@ -48,6 +48,8 @@ class StandIn:
     on: bool = True
     # While it is off, the first request for a missing GPU creates this file: JSON with `asked_for`, `file` and `line`.
     marker: str | None = None
+    # And this one, empty, once the script has only asked whether there is a GPU.
+    inquiry: str | None = None
 
 
 @dataclass(frozen=True)

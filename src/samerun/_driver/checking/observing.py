@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,15 +12,13 @@ from samerun._core.launch.python_target import python_target
 from samerun._core.record import schema
 from samerun._driver.launch.process_count import asked_processes
 from samerun._driver.launch.waiting import Watch, wait_for
-from samerun._driver.launch.workspace import GPU_REQUEST, Setup, Workspace, wanted_gpus
+from samerun._driver.launch.workspace import GPU_INQUIRY, GPU_REQUEST, Setup, Workspace, wanted_gpus
 from samerun._driver.records.reader import read_run, record_files
 from samerun._driver.records.run import Run
 from samerun._driver.settings import Settings
 
 # Where neither command says how many it wants.
 _PRETENDED_GPUS = 8
-# It follows the last words of the rank that failed.
-_TORCHRUNS_REPORT = re.compile(r"^.*elastic/multiprocessing/api\.py:\d+\]", re.MULTILINE)
 
 
 @dataclasses.dataclass
@@ -75,12 +72,8 @@ def _sets_its_port(setup: Setup) -> bool:
 
 
 def _gave_up_on_gpus(observed: Observed) -> bool:
-    if observed.run.trained:
-        return False
-    # A script that insists on a GPU, or counts them, has already given up by the time that it asks for one.
-    outputs = (observed.watch.running.output(index, 400) for index in range(len(observed.watch.exit_codes)))
-    last_words = (line for output in outputs for line in _TORCHRUNS_REPORT.split(output)[0].splitlines()[-3:])
-    return any(word in line.lower() for line in last_words for word in ("cuda", "gpu", "nccl"))
+    """A script may insist on a GPU, start a process for each of none, or have a CPU path that nobody ever ran."""
+    return not (observed.run.trained or observed.watch.hung) and (observed.folder / GPU_INQUIRY).exists()
 
 
 def _run(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:

@@ -23,6 +23,8 @@ Progress = Callable[[str, float | None], None]
 
 # In a run's folder, once the script has asked for a missing GPU.
 GPU_REQUEST = "gpu-request.json"
+# And once it has been told that there is none.
+GPU_INQUIRY = "gpu-inquiry"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +120,10 @@ class Workspace:
         replaced = {**self._templates(setup.command, folder), **setup.replaced}
         command = setup.command
         copies = {str(path): str(copy) for path, copy in replaced.items()}
+        gpus = setup.gpus or wanted_gpus(command) or 1
         around = Job(
             sandbox=Sandbox(str(overlay), (str(self.folder / "runs"),), copies),
-            stand_in=StandIn(setup.gpus or wanted_gpus(command) or 1, bool(setup.gpus), str(folder / GPU_REQUEST)),
+            stand_in=StandIn(gpus, bool(setup.gpus), str(folder / GPU_REQUEST), str(folder / GPU_INQUIRY)),
             runs_eagerly=True,
             keeps_process_groups=True,
             large_group=LargeGroup(list(command.ranks), str(folder)) if command.ranks else None,

@@ -61,12 +61,12 @@ class Constant:
             ]
             named = [key for key in keys if not key.isdigit()]
             what = (
-                f"`{named[0]}` of `{_name(call)}`{where}"
+                f"`{named[0]}` of `{_name(call)}`{where} is"
                 if len(keys) == 1 and named
                 else f"`{_name(call)}`{where} gets"
             )
             own, theirs = (", ".join(_shown(side.scalars.get(key)) for key in keys) for side in (self.own, self.theirs))
-            return Gap(topic, what.removesuffix(" gets") if named else what, own, theirs, step, at, also)
+            return Gap(topic, what, own, theirs, step, at, also)
         own, theirs = (_written(side) if side else "nothing like it" for side in (self.own, self.theirs))
         return Gap(topic, f"the step{where} calls", own, theirs, step, at, also)
 

@@ -7,6 +7,8 @@ Not reported: an equal share of the schedule for each share of the run, as where
 process and its length is set to match.
 """
 
+import math
+
 from samerun._core.findings import Finding
 from samerun._driver.evidence.replicas import first_disagreement
 from samerun._driver.evidence.schedules import Course, Pair, courses, pairs
@@ -29,8 +31,16 @@ def check(runs: Runs) -> Outcomes:
     for pair in pairs(runs):
         if pair.pace_differs and not pair.finished:
             yield NEEDS_WHOLE_RUN
-        elif pair.pace_differs and not pair.shapes_agree:
+        elif pair.pace_differs and not pair.shapes_agree and not _was_given_another_warmup(pair):
             yield _between_sides(pair)
+
+
+def _was_given_another_warmup(pair: Pair) -> bool:
+    """Only the warm-up differs, and not by what the pace would make of the reference's."""
+    if not (pair.only_warmup_differs and (shares := pair.warmup_shares)):
+        return False
+    pace = (pair.tick_ratio or 0.0) / (pair.batch_ratio or 1.0)
+    return not math.isclose(shares[1] * pace, shares[0], rel_tol=0.15, abs_tol=max(pace, 1) / pair.candidate.count)
 
 
 def _between_ranks(run: Run) -> Finding | None:

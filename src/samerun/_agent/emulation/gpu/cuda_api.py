@@ -118,6 +118,9 @@ _CLAIMS: dict[str, Call] = {
     "torch.accelerator:device_count": switch.count,
     "torch.cuda:device_count": switch.count,
 }
+_INQUIRIES = [
+    f"torch.{module}:{name}" for module in ("accelerator", "cuda") for name in ("is_available", "device_count")
+]
 
 _NOTHING_TO_DO = """
     torch.accelerator:empty_cache torch.accelerator:reset_peak_memory_stats torch.accelerator:set_stream
@@ -169,6 +172,14 @@ def install() -> None:
     intercept("torch.cuda:device.__init__", Layer.STAND_IN, _name_device)
     if switch.on:
         _start()
+    elif switch.inquiry:
+        for target in _INQUIRIES:
+            intercept(target, Layer.STAND_IN, _inquire)
+
+
+def _inquire(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    switch.note_inquiry()
+    return call(*args, **kwargs)
 
 
 def _start() -> None:

@@ -25,13 +25,14 @@ at_request: list[Callable[[], None]] = []
 find_generator: Callable[[Sequence[Any], Mapping[str, Any]], Any] = lambda args, kwargs: None  # noqa: E731
 
 _marker: Path | None = None
+inquiry: Path | None = None
 
 
 def configure(job: StandIn) -> None:
-    global on, gpus, _marker
+    global on, gpus, _marker, inquiry
     on, gpus = job.on, job.gpus
     # The script may change its working folder.
-    _marker = Path(job.marker).absolute() if job.marker else None
+    _marker, inquiry = (Path(file).absolute() if file else None for file in (job.marker, job.inquiry))
 
 
 def count() -> int:
@@ -48,6 +49,14 @@ def ask(what: str) -> bool:
     elif _marker is not None and not _marker.exists() and not _library_is_importing():
         _note(_marker, what)
     return on
+
+
+def note_inquiry() -> None:
+    """From within a handler, which has answered that there is no GPU."""
+    global inquiry
+    if inquiry is not None and caller_is_told():
+        inquiry.touch()
+        inquiry = None
 
 
 def _note(path: Path, what: str) -> None:
