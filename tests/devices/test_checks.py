@@ -125,3 +125,15 @@ def test_a_script_that_does_nothing_without_gpus(check_script):
 def test_a_script_that_trains_without_gpus_keeps_to_the_cpu(check_script):
     source = PRODUCTS.replace("sys.argv[1]", "'cuda' if torch.cuda.is_available() else 'cpu'")
     assert "stand-in" not in " ".join(check_script(source, replay=False, **SIDES).notices)
+
+
+@pytest.mark.parametrize(("condition", "found"), [("world > 1", ["low-precision"]), ("True", [])])
+def test_autocast_on_one_side_is_a_note(check_script, condition, found):
+    loss = f"""
+        with torch.autocast("cpu", enabled={condition}), torch.autocast("cuda", enabled=world > 1):
+            loss = F.cross_entropy(model(x), y)
+    """
+    result = check_script(program(loss=loss))
+    assert result.verdict == "same" and [finding.code for finding in result.findings] == found
+    for note in result.findings:
+        assert "autocast to bfloat16 here, and with float32" in note.message and "autocast" in marked_line(note)

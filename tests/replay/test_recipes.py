@@ -294,3 +294,19 @@ def test_micro_batches_that_are_cut_from_a_moved_batch(prove):
     """
     net = "net = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.3), nn.Tanh(), nn.Linear(16, 3))"
     assert_same(prove(net=net, loss=loss, backward="pass"))
+
+
+SCALING = """
+    class Scaling:
+        def __init__(self, most):
+            self.most, self.ranks, self.rank, self.batch = most, world, rank, batch
+        def __call__(self, rows):
+            return default_collate([(x * self.most, y) for x, y in rows])
+    sampler = DistributedSampler(dataset)
+    loader = DataLoader(dataset, batch, sampler=sampler, collate_fn=Scaling(0.5 + world))
+"""
+
+
+def test_the_setting_behind_other_inputs_is_named(prove):
+    (finding,) = prove(loader=SCALING).findings
+    assert finding.evidence["settings"] == "`Scaling.most` is 2.5 here, and 1.5 on the reference"

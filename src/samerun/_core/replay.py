@@ -322,6 +322,10 @@ class Report:
     obstacles: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     neutralised: list[str] = field(default_factory=list)
+    # The ways in which it would have computed in 16 bits, and where.
+    arithmetic: dict[str, Frame | None] = field(default_factory=dict)
+    # The plain settings of its data set, collator and transforms, by "Class.name".
+    pipeline: dict[str, str] = field(default_factory=dict)
     traced: list[Traced] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     loss_at: Frame | None = None

@@ -1,9 +1,11 @@
 """Runs the script in float32: under bfloat16, rounding alone is as large as a wrongly weighted loss."""
 
+import functools
 from typing import Any
 
 import torch
 
+from samerun._agent.emulation.gpu import switch
 from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
@@ -12,9 +14,19 @@ from samerun._agent.replay import stage
 _NARROW = (torch.float16, torch.bfloat16)
 
 
+def _note(how: str) -> None:
+    if how not in stage.report.arithmetic:
+        stage.report.arithmetic[how] = stage.here()
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _widened(value: Any) -> Any:
     if isinstance(value, torch.dtype) and value in _NARROW:
         stage.note(stage.report.neutralised, "casts to 16 bits")
+        _note(f"casts to {_name(value)}")
         return torch.float32
     return value
 
@@ -23,8 +35,8 @@ def _cast(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
 
 
-def _narrow(call: Call, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    return tensor.to(torch.bfloat16)
+def _narrow(dtype: torch.dtype, call: Call, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return tensor.to(dtype)
 
 
 def _autocast(
@@ -32,13 +44,17 @@ def _autocast(
 ) -> Any:
     if enabled:
         stage.note(stage.report.neutralised, "autocast")
+        narrow = dtype or torch.get_autocast_dtype(device_type)
+        if narrow in _NARROW and (device_type != "cuda" or switch.on or switch.present):
+            _note(f"autocast to {_name(narrow)}")
     return call(context, device_type, dtype, False, *args, **kwargs)
 
 
 def _policy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if "mp_policy" in kwargs:
         stage.note(stage.report.neutralised, "FSDP's mixed precision")
-        del kwargs["mp_policy"]
+        if (narrow := getattr(kwargs.pop("mp_policy"), "param_dtype", None)) in _NARROW:
+            _note(f"FSDP's parameters in {_name(narrow)}")
     return call(*args, **kwargs)
 
 
@@ -51,8 +67,8 @@ def _full_products(forward: steps.Forward) -> None:
 def install() -> None:
     intercept("torch.amp.autocast_mode:autocast.__init__", Layer.REPLAY, _autocast)
     intercept("torch:Tensor.to", Layer.REPLAY, _cast)
-    intercept("torch:Tensor.half", Layer.REPLAY, _narrow)
-    intercept("torch:Tensor.bfloat16", Layer.REPLAY, _narrow)
+    intercept("torch:Tensor.half", Layer.REPLAY, functools.partial(_narrow, torch.float16))
+    intercept("torch:Tensor.bfloat16", Layer.REPLAY, functools.partial(_narrow, torch.bfloat16))
     intercept("torch.distributed.fsdp._fully_shard._fully_shard:fully_shard", Layer.REPLAY, _policy)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([torch.Tensor.to, torch.Tensor.half])  # type: ignore[attr-defined]
     steps.forward_begins.connect(_full_products)

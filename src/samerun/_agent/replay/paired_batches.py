@@ -23,7 +23,15 @@ from samerun._agent.loop import batches, loaders
 from samerun._agent.loop.batches import Batch, Pass
 from samerun._agent.loop.loaders import Collation, Fetch
 from samerun._agent.loop.signals import thread
-from samerun._agent.replay import current_samples, dataset_contents, paired_rows, saved_bytes, seeding, stage
+from samerun._agent.replay import (
+    current_samples,
+    dataset_contents,
+    paired_rows,
+    pipeline_settings,
+    saved_bytes,
+    seeding,
+    stage,
+)
 from samerun._agent.replay.current_samples import OneSample, making
 from samerun._agent.skim.session import is_near
 from samerun._agent.user_code import Stack
@@ -90,6 +98,8 @@ def _begin(source: Pass) -> None:
         return
     if stage.told.census:
         dataset_contents.take(loader, source.loader)
+    if not _passes[loader]:
+        pipeline_settings.note(source.loader.dataset, source.loader.collate_fn)
     _readings[source] = _Reading(loader, _passes[loader])
     _passes[loader] += 1
 

@@ -20,7 +20,7 @@ from samerun._agent.loop.signals import position, thread
 from samerun._agent.loop.steps import in_backward
 from samerun._agent.noise import keyed_draws
 from samerun._agent.noise.keyed_draws import CannotKey
-from samerun._agent.replay import current_samples, facts, modules, seeding, stage
+from samerun._agent.replay import current_samples, facts, modules, pipeline_settings, seeding, stage
 from samerun._agent.replay.current_samples import OneSample, making
 from samerun._agent.skim.session import is_near
 from samerun._agent.user_code import Stack, user_stack
@@ -223,6 +223,8 @@ def _keyed_dropout(draw: Draw, given: Tensor, key: int, samples: Any, hint: int 
 def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
     batch, ids = current_samples.current_batch()
     site = _site(draw, stack, batch, ids)
+    if not thread.module_depth:
+        pipeline_settings.note_drawer(draw.caller)
     key, samples, earlier = _hand.keys.next(current_samples.occasion(), batch, site, ids)
     if _chooses_rows(draw):
         key, samples, earlier = _for_chosen_rows(site, stack)

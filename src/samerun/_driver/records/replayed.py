@@ -137,6 +137,9 @@ class Replay:
     first_steps: list[FirstStep] = field(default_factory=list)
     # The numbers that the evaluations report have too many digits to be equal by chance.
     reports_agree: bool = False
+    # Settings that differ and are no fault by themselves: of the data pipeline, and the precision.
+    pipeline: list[Gap] = field(default_factory=list)
+    arithmetic: Gap | None = None
     # Further evidence, by the code that it is for.
     extra: dict[str, Any] = field(default_factory=dict)
 

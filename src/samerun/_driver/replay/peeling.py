@@ -9,7 +9,18 @@ from collections.abc import Callable, Sequence
 
 from samerun._core.findings import FirstStep, Part
 from samerun._core.record import schema
-from samerun._driver.compare import Outcome, data, evaluation, length, noise, optimizer, parameters, schedule, state
+from samerun._driver.compare import (
+    Outcome,
+    data,
+    evaluation,
+    length,
+    noise,
+    optimizer,
+    parameters,
+    schedule,
+    settings,
+    state,
+)
 from samerun._driver.compare.localisation import location
 from samerun._driver.compare.trial import Trial
 from samerun._driver.evidence.epochs import contents
@@ -111,6 +122,7 @@ class _Peeling:
                 break
         head = self.rounds[0]
         head.first_steps = _first_steps(first)
+        head.pipeline, head.arithmetic = settings.of_the_pipeline(first), settings.of_the_arithmetic(first)
         self._judge(head, plain, trial)
         if head.status == "equal" and not head.gaps:
             return self._weighting_on_both_sides(head) or head

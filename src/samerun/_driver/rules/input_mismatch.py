@@ -43,10 +43,23 @@ def check(runs: Runs) -> Outcomes:
     if runs.reference is None:
         yield NEEDS_REFERENCE
         return
-    yield from _in_the_data(runs)
+    for outcome in _in_the_data(runs):
+        yield _with_settings(runs, outcome) if isinstance(outcome, Finding) else outcome
 
 
 def name(runs: Runs, gap: Gap) -> Finding:
+    return _with_settings(runs, _of_gap(runs, gap))
+
+
+def _with_settings(runs: Runs, finding: Finding) -> Finding:
+    if not (runs.replay and (gaps := runs.replay.pipeline)):
+        return finding
+    listed = "; ".join(f"{gap.what} {gap.own} here, and {gap.theirs} on the reference" for gap in gaps)
+    fix = f"give those settings the reference's values, or otherwise {finding.fix}"
+    return dataclasses.replace(finding, evidence={"settings": listed, **finding.evidence}, fix=fix)
+
+
+def _of_gap(runs: Runs, gap: Gap) -> Finding:
     if gap.topic == "sample":
         fix = f"read and transform a sample as the reference does; {_FIX}"
         return named("input-mismatch", gap, "makes other numbers of the same sample", fix)

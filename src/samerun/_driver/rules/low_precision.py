@@ -1,7 +1,7 @@
-"""How far a shorter arithmetic moves the step. A note, made only under `check --precision`.
+"""The sides compute in different precisions; or, under `check --precision`, how far one moves the step. A note.
 
-Why it matters: an accelerator may round products to bfloat16 or TF32 without being asked. The note gives the change in
-the gradient, the layers that suffer most, and the share of updates that weights stored in bfloat16 would lose.
+Why it matters: an accelerator may round products to bfloat16 or TF32 without being asked. `--precision` gives the
+change in the gradient, the layers that suffer most, and the share of updates that bfloat16 weights would lose.
 It is measured on the reference's first steps, so a warm-up makes that share larger than it is later.
 Not reported: whether the final metric suffers, which `samerun trials` measures on the device itself.
 """
@@ -26,11 +26,24 @@ _FIXES = {
 
 
 def applies(runs: Runs) -> bool:
-    return runs.replay is not None and "low-precision" in runs.replay.extra
+    return runs.replay is not None and bool("low-precision" in runs.replay.extra or runs.replay.arithmetic)
 
 
 def check(runs: Runs) -> Outcomes:
-    if runs.replay is None or runs.reference is None or not applies(runs):
+    if runs.replay is None or runs.reference is None:
+        return
+    if gap := runs.replay.arithmetic:
+        yield Finding(
+            "low-precision",
+            f"{gap.what} {gap.own} here, and with {gap.theirs} on the reference",
+            severity="note",
+            location=gap.at,
+            label="rounds on one side only",
+            evidence={"replay": "both sides were compared in float32, so the verdict says nothing of that rounding"},
+            fix="if that is not meant, give both the same precision; `check --precision bf16` measures how far "
+            "bfloat16 moves a step, and `samerun trials` whether the result suffers",
+        )
+    if "low-precision" not in runs.replay.extra:
         return
     emulated: Emulated = runs.replay.extra["low-precision"]
     if emulated.obstacle:
