@@ -116,10 +116,15 @@ def test_inputs_that_depend_on_the_rest_of_the_batch_are_coupled(check_script):
     assert result.is_exhaustive
 
 
+NATIVE_NOISE = lines(
+    PARTS["net"], "net[1].register_forward_hook(lambda layer, given, made: torch.ops.aten.dropout(made, 0.3, True))"
+)
+
+
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
-        ({"net": PARTS["net"].replace("Tanh", "RReLU")}, "cannot be made equal"),
+        ({"net": NATIVE_NOISE}, "cannot be made equal"),
         ({"loss": PARTS["loss"] + " * (1 + os.urandom(1)[0] + os.urandom(1)[0] / 7)"}, "does not repeat itself"),
     ],
     ids=["unknown noise", "unrepeatable"],

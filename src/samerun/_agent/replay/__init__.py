@@ -8,6 +8,7 @@ def install(instructions: str) -> None:
         calls,
         evaluations,
         float32,
+        hidden_draws,
         inputs,
         kinks,
         modes,
@@ -26,7 +27,8 @@ def install(instructions: str) -> None:
     stage.install(Path(instructions))
     # In this order, each listener sees what the earlier ones have made alike.
     for part in (
-        *(float32, kinks, seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
+        *(float32, kinks, hidden_draws),
+        *(seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
         *(evaluations, printing, tracing, calls, settings, step_comparison),
     ):
         part.install()

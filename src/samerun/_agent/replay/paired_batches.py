@@ -5,7 +5,6 @@ pickled, since a data set may return anything. The files never leave the check's
 """
 
 import collections
-import io
 import json
 import pickle
 import weakref
@@ -33,6 +32,7 @@ from samerun._agent.replay import (
     stage,
 )
 from samerun._agent.replay.current_samples import OneSample, making
+from samerun._agent.replay.pickled_samples import pickled
 from samerun._agent.skim.session import is_near
 from samerun._agent.user_code import Stack
 from samerun._core.replay import Sample, Sampled
@@ -183,23 +183,6 @@ def _fetch(call: Call, fetcher: Any, indices: Any, /) -> Any:
     return fetcher.collate_fn(samples)
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # A row of a data set is a view, and would bring the whole data set along.
-        if type(value) is Tensor and value.layout is torch.strided and value.dtype is not torch.bfloat16:
-            return torch.from_numpy, (value.detach().cpu().clone().numpy(),)
-        return NotImplemented
-
-
-def _pickled(sample: Any) -> bytes:
-    buffer = io.BytesIO()
-    try:
-        _Pickler(buffer).dump(sample)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        stage.give_up(f"the samples cannot be pickled, so they cannot be given to the other side ({error})")
-    return buffer.getvalue()
-
-
 class _Dealer(Collation):
     def pack(self, samples: Any) -> Any:
         return _Packed(samples)
@@ -222,7 +205,7 @@ class _Dealer(Collation):
             stage.report.samples += [Sample(reading.loader, *pair, is_indexed) for pair in described]
         if ids and is_near() and stage.told.substitute:
             offers = zip(ids, samples, strict=True)
-            theirs = [saved_bytes.for_sample("sample", sample, lambda own=own: _pickled(own)) for sample, own in offers]
+            theirs = [saved_bytes.for_sample("sample", sample, lambda own=own: pickled(own)) for sample, own in offers]
             samples, ids = (samples, []) if None in theirs else (list(map(pickle.loads, theirs)), ids)  # type: ignore[arg-type]
         elif not is_indexed:
             ids = []
@@ -284,7 +267,7 @@ class _Packed:
         self.samples = samples
 
     def __getstate__(self) -> bytes:
-        return _pickled(self.samples)
+        return pickled(self.samples)
 
     def __setstate__(self, state: bytes) -> None:
         self.samples = pickle.loads(state)

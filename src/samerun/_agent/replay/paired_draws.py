@@ -385,7 +385,7 @@ def _doubt(what: str) -> None:
 
 def _check_generator() -> None:
     if any(generators.state_digest(generator) != state for generator, state in _expected):
-        _doubt("an operator inside the model (such as RReLU, or TorchScript's dropout)")
+        _doubt("an operator inside the model (such as an extension's, or a loaded TorchScript model's)")
 
 
 def _forward(forward: steps.Forward) -> None:

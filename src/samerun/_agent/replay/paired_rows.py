@@ -25,14 +25,19 @@ from samerun._core.replay import Sample
 from samerun._tensors.access import children, raw_bytes
 from samerun._tensors.sketches import as_array, of_array
 
-_FROM_A_TENSOR = frozenset({"__getitem__", "index_select", "narrow", "split"})
-_FROM_ROWS = frozenset({"stack", "tensor", "as_tensor", "from_numpy"})
+_INTO_PIECES = frozenset({"chunk", "split", "tensor_split", "unbind"})
+_FROM_A_TENSOR = frozenset({"__getitem__", "gather", "index_select", "narrow", "take", *_INTO_PIECES})
+_FROM_ROWS = frozenset(
+    {"as_tensor", "asarray", "cat", "from_numpy", "new_tensor", "pad_sequence", "stack", "tensor", "vstack"}
+)
+_PASSING_ON = ("samerun.", "torch._tensor", "torch.overrides", "torch.nn.utils.rnn", "torch.utils.data._utils.collate")
 _MOST_ROWS = 200_000
 _MOST_BYTES = 1 << 28
 
 # A batch's rows by its list of ids, which is kept alive beside them. Each selection adds a part to them.
 _described: dict[tuple[int, int, int], tuple[list[int], Sample]] = {}
 _batches: dict[int, list[int]] = {}
+_lately: collections.deque[tuple[int, Tensor]] = collections.deque(maxlen=16)
 _sites: dict[str, list[Hashable]] = {}
 _selected: collections.Counter[Hashable] = collections.Counter()
 _in_window: collections.Counter[tuple[int, Stack]] = collections.Counter()
@@ -81,8 +86,10 @@ def deal_nested(data: Any, ids: list[int], loader: int, name: str) -> Any:
 
 def _holds_indices(tensor: Any) -> bool:
     """The lead's indices would point elsewhere in a rank's own data, so only what they select is dealt."""
-    is_integer = isinstance(tensor, Tensor) and tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32)
-    return is_integer and len(tensor) > 4 and len(tensor.unique()) == len(tensor)
+    is_integer = isinstance(tensor, Tensor) and tensor.dtype in (torch.int64, torch.int32)
+    # Most tensors of tokens or labels repeat one early on.
+    parts = (tensor.reshape(-1)[:1024], tensor) if is_integer and tensor.numel() > 4 else ()
+    return bool(parts) and all(len(part.unique()) == part.numel() for part in parts)
 
 
 def _deal_next(result: Any, source: Any, site: Hashable) -> Any:
@@ -91,7 +98,7 @@ def _deal_next(result: Any, source: Any, site: Hashable) -> Any:
     if not ids or not _has_rows(result, len(ids)) or _holds_indices(source if isinstance(source, Tensor) else result):
         return result
     _selected[site] += 1
-    if not is_near() or _has_rows(source, len(ids)):
+    if not is_near() or _has_rows(source, len(ids)) or (not isinstance(source, Tensor) and _is_dealt(result, number)):
         return result
     # By its kind and order, and not its line, which another commit may have moved.
     kind = f"{result.dtype} {result.dim()}"
@@ -101,7 +108,17 @@ def _deal_next(result: Any, source: Any, site: Hashable) -> Any:
     name = f"{kind} {alike.index(site)}"
     if name not in stage.report.sources:
         stage.report.sources[name] = _rows_in(source, result)
-    return deal(result, _batches.setdefault(number, ids), 0, name)
+    dealt = deal(result, _batches.setdefault(number, ids), 0, name)
+    _lately.append((number, dealt))
+    return dealt
+
+
+def _is_dealt(rows: Tensor, number: int) -> bool:
+    """The script has taken an earlier selection apart, and put it together again."""
+    alike = (
+        other for batch, other in _lately if (batch, other.dtype, other.device) == (number, rows.dtype, rows.device)
+    )
+    return any(map(rows.equal, alike))
 
 
 def _rows_in(source: Any, selected: Tensor) -> list[int]:
@@ -114,24 +131,24 @@ def _rows_in(source: Any, selected: Tensor) -> list[int]:
 
 
 def _select(name: str, source: Any, result: Any) -> Any:
-    pieces = result if name == "split" else (result,)
+    pieces = result if name in _INTO_PIECES else (result,)
     if not pieces or type(pieces[0]) is not Tensor or (isinstance(source, Tensor) and source in _computed):
         return result
-    if name == "split" and len(pieces) <= len(stage.told.deals):
+    if name in _INTO_PIECES and len(pieces) <= len(stage.told.deals):
         return result
     stack = user_stack()
     earlier = _in_window[position().backwards, stack]
     _in_window[position().backwards, stack] += 1
     site = Path(stack[0].file).name, stack[0].line, stack[0].column, str(pieces[0].dtype), pieces[0].dim(), earlier
     dealt = tuple(_deal_next(piece, source, site) for piece in pieces)
-    return dealt if name == "split" else dealt[0]
+    return dealt if name in _INTO_PIECES else dealt[0]
 
 
 def _is_selecting() -> bool:
     if not stage.told.substitute or not torch.is_grad_enabled() or thread.drawing:
         return False
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__", "").startswith(("samerun.", "torch._tensor", "torch.overrides")):
+    while frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
         if frame.f_globals["__name__"].startswith((replay.__name__, loop.__name__)) or is_users(frame):
             break
         frame = frame.f_back
@@ -149,7 +166,7 @@ class _Selections(TorchFunctionMode):
             return result
         name = getattr(func, "__name__", "")
         if name in _FROM_A_TENSOR | _FROM_ROWS and args and _is_selecting():
-            result = _select(name, args[0], result)
+            result = _select(name, args[name == "new_tensor"], result)
         if isinstance(result, Tensor):
             if _forward_window == position().backwards:
                 _computed[result] = True

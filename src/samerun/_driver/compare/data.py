@@ -128,6 +128,21 @@ def _are_the_same_samples(pairs: list[tuple[Sample, Sample]]) -> bool:
     return False
 
 
+def _may_follow_from_dealt_rows(trial: Trial, pairs: list[tuple[Sample, Sample]]) -> bool:
+    """A part that is built from a list may only agree because it was made of rows that were already replaced."""
+    names, sources = pairs[0][0].selections, trial.candidate[0].sources
+    if not names or any(sample.selections != names for pair in pairs for sample in pair):
+        return False
+    agreeing, in_another_order = [], []
+    for place, name in enumerate(names):
+        known = _Collection([theirs.summary[place]] for _, theirs in pairs)
+        if all(_is_alike(own.summary[place], theirs.summary[place]) for own, theirs in pairs):
+            agreeing.append(name)
+        else:
+            in_another_order.append(sum([own.summary[place]] in known for own, _ in pairs) > 0.9 * len(pairs))
+    return bool(agreeing) and all(in_another_order) and not any(map(sources.get, agreeing))
+
+
 def _by_content(trial: Trial, loader: int, census: Callable[[], tuple[list[Report], list[Report]]]) -> Outcome:
     theirs = {s.id: s for report in trial.lead[::-1] for s in report.samples if s.loader == loader}
     own = [s for report in trial.candidate for s in report.samples if s.loader == loader and s.id in theirs]
@@ -139,6 +154,8 @@ def _by_content(trial: Trial, loader: int, census: Callable[[], tuple[list[Repor
     known = _Collection(sample.summary for sample in theirs.values())
     strangers = [found for found in unequal if found[1].summary not in known]
     pairs = [(sample, theirs[sample.id]) for sample in own if sample.id > 0 or sample.indexed]
+    if strangers and pairs and _may_follow_from_dealt_rows(trial, pairs):
+        return Outcome(doubt="the sides select other rows, and build a part of the batch anew; use a `DataLoader`")
     if strangers and pairs and _are_the_same_samples(pairs):
         return Outcome(f"{count(len(own), 'sample')} through both pipelines", [_pair_gap(trial, unequal, len(own))])
     mine = _Collection(sample.summary for sample in own)

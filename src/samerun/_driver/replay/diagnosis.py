@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from samerun._core.replay import Input, Report
-from samerun._driver.compare import noise, optimizer, short, state
+from samerun._driver.compare import data, noise, optimizer, parameters, short, state
 from samerun._driver.compare.localisation import localise, location
 from samerun._driver.compare.trial import Trial
 from samerun._driver.evidence.gradients import constant_scale, scale_of
@@ -89,6 +89,9 @@ class Diagnosis:
         self.found.parting = Parting("inputs", "", "inputs", math.inf, called_at=location(own[0].at))
         if remedy := self._by_constants():
             return remedy
+        is_alike = self.plan.same_layout and parameters.drew_alike(self.traced)
+        if self.plan.substitute and not (is_alike or data.was_substituted(self.traced)):
+            raise Unproven("the sides select other rows, in a way that cannot be followed; use a `DataLoader`")
         if not self.plan.same_layout:
             if paired := self._in_pairs():
                 return Remedy(paired, is_a_cause=False)
