@@ -8,6 +8,7 @@ def install(instructions: str) -> None:
         calls,
         evaluations,
         float32,
+        full_products,
         hidden_draws,
         inputs,
         kinks,
@@ -27,7 +28,7 @@ def install(instructions: str) -> None:
     stage.install(Path(instructions))
     # In this order, each listener sees what the earlier ones have made alike.
     for part in (
-        *(float32, kinks, hidden_draws),
+        *(float32, full_products, kinks, hidden_draws),
         *(seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
         *(evaluations, printing, tracing, calls, settings, step_comparison),
     ):

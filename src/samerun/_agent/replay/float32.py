@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from samerun._agent.emulation.gpu import switch
-from samerun._agent.frameworks import xla
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import steps
 from samerun._agent.replay import stage
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -58,12 +56,6 @@ def _policy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
-def _full_products(forward: steps.Forward) -> None:
-    if torch.cuda.is_initialized():
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    xla.multiply_in_full()
-
-
 def install() -> None:
     intercept("torch.amp.autocast_mode:autocast.__init__", Layer.REPLAY, _autocast)
     intercept("torch:Tensor.to", Layer.REPLAY, _cast)
@@ -71,4 +63,3 @@ def install() -> None:
     intercept("torch:Tensor.bfloat16", Layer.REPLAY, functools.partial(_narrow, torch.bfloat16))
     intercept("torch.distributed.fsdp._fully_shard._fully_shard:fully_shard", Layer.REPLAY, _policy)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([torch.Tensor.to, torch.Tensor.half])  # type: ignore[attr-defined]
-    steps.forward_begins.connect(_full_products)
