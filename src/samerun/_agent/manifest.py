@@ -28,7 +28,12 @@ COLLECTIVES = (
     *("reduce_scatter_single", "all_to_all", "all_to_all_single", "broadcast", "broadcast_object_list", "scatter"),
     *("scatter_object_list", "barrier", "monitored_barrier", "send", "recv"),
 )
-CLIPPING_BY_NORM = ("torch.nn.utils.clip_grad:clip_grad_norm_", *frameworks.every(lambda one: one.clipping_by_norm))
+FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
+CLIPPING_BY_NORM = (
+    "torch.nn.utils.clip_grad:clip_grad_norm_",
+    f"{FSDP1}.clip_grad_norm_",
+    *frameworks.every(lambda one: one.clipping_by_norm),
+)
 TAKING = ("queue:Queue.get", "concurrent.futures._base:Future.result", *frameworks.every(lambda one: one.taking))
 ENDING_A_WORKER = ("multiprocessing.process:BaseProcess.run", *frameworks.every(lambda one: one.ending_a_worker))
 REPORTING = (
@@ -48,6 +53,14 @@ def _in(owner: str, *names: str) -> tuple[str, ...]:
     return tuple(f"{owner}{'.' if ':' in owner else ':'}{name}" for name in names)
 
 
+MAKING_TENSORS = (
+    *_in("torch", "arange", "as_tensor", "eye", "from_numpy", "linspace", "tensor"),
+    *_in("torch", "empty", "full", "ones", "rand", "randn", "zeros"),
+    *_in("torch", "empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
+    *_in("torch:Tensor", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros", "softmax", "type"),
+    "torch:softmax",
+)
+
 _NEEDED: Mapping[Part, tuple[str, ...]] = {
     "data": (
         f"{_LOADING}:DataLoader.__init__",
@@ -62,6 +75,7 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         *_in("torch.nn:Module", "__init__", "__setstate__", "register_parameter", "load_state_dict"),
         *_in("torch.nn.parameter:Parameter", "__setattr__", "requires_grad_"),
         "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
+        "safetensors:safe_open",
         f"{_DDP}.__init__",
     ),
     "state": (
@@ -92,8 +106,14 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         "threading:Thread.start",
         *_in("torch.nn.parallel._functions", "Scatter.apply", "Gather.apply"),
         *_in("torch:Tensor", "to", "half", "bfloat16"),
+        *MAKING_TENSORS,
+        "torch:set_default_dtype",
+        "torch.nn.parameter:Parameter.__new__",
+        "torch.nn:Module.register_buffer",
         *_in(_C10D, *COLLECTIVES, "init_process_group", "destroy_process_group"),
         "torch.distributed.fsdp._fully_shard._fully_shard:fully_shard",
+        "torch.distributed.fsdp._flat_param:FlatParamHandle.shard",
+        f"{FSDP1}.__init__",
         "torch.distributed.tensor.parallel.api:parallelize_module",
         "torch.distributed.tensor._api:_FromTorchTensor.forward",
         "torch.distributed._tensor.api:_FromTorchTensor.forward",

@@ -17,6 +17,8 @@ Summary = list[list[float]]
 Phase = Literal["inputs", "model", "loss", "gradients", "after"]
 # In the place of an axis: the first holds several views of the batch, one after the other.
 VIEWS = -1
+# A large model's tensors with more elements than this are folded into so many numbers.
+LARGEST_UNFOLDED, FOLDED = 1024, 512
 METRIC = "the scheduler's metric"
 # Begins the lines of the values that Lightning collects, which the user may never be shown.
 COLLECTED = "collected:"
@@ -110,6 +112,14 @@ class Instructions:
     smooth: bool = False
     # The relative size of a random change to the weights: the lead's at the start, another run's at every step.
     perturbation: float = 0.0
+    # The lead's, for a run that cannot be given the lead's weights and so makes the same change itself.
+    leads_perturbation: float = 0.0
+    # Large tensors are folded. These are copied too: as they start, and whenever they have moved.
+    folds: bool = False
+    copied_at_start: list[str] = field(default_factory=list)
+    copied_throughout: list[str] = field(default_factory=list)
+    # A side holds weights in 16 bits.
+    widens: bool = False
     traced_turn: int | None = None
     # The calls whose outputs are spoiled, to see which reported numbers come from them.
     spoiled: list[str] = field(default_factory=list)
@@ -301,6 +311,11 @@ class Report:
     groupings: list[list[list[str]]] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
     moved: list[Moved] = field(default_factory=list)
+    # Tensors that differ from the lead's, which left only a fold of them, with their numbers of elements.
+    uncopied_at_start: dict[str, int] = field(default_factory=dict)
+    uncopied_later: dict[str, int] = field(default_factory=dict)
+    # The tensors whose first values came from a file, with whether they are frozen.
+    loaded: dict[str, bool] = field(default_factory=dict)
     # The kind of each tensor that was compared, and the state that moved on this side.
     kinds: dict[str, str] = field(default_factory=dict)
     moving: list[str] = field(default_factory=list)

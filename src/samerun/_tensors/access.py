@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samerun._tensors.pieces import Piece
+
 # The devices that compute at once.
 EAGER = ("cpu", "cuda", "xpu", "mps")
 _DEEPEST = 6
@@ -42,16 +44,18 @@ def children(value: Any) -> list[tuple[Any, Any]]:
 
 def is_distributed(tensor: Tensor) -> bool:
     # By name, since its module differs between versions of torch.
-    return type(tensor).__name__ == "DTensor"
+    return type(tensor).__name__ in ("DTensor", "Piece")
 
 
 def is_sharded(tensor: Any) -> bool:
     if is_distributed(tensor):
-        return not all(placement.is_replicate() for placement in tensor.placements)
+        return type(tensor) is Piece or not all(placement.is_replicate() for placement in tensor.placements)
     return bool(getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False))
 
 
 def shard_of(tensor: Any) -> list[int]:
+    if type(tensor) is Piece:
+        return [tensor.store.shard]
     places = tensor.device_mesh.get_coordinate() if is_distributed(tensor) else None
     return (
         [place for place, how in zip(places, tensor.placements, strict=True) if not how.is_replicate()]

@@ -32,6 +32,12 @@ class ByIdentity(Generic[T]):
         self._watchers.pop(id(key), None)
         return self._values.pop(id(key), None)
 
+    def items(self) -> list[tuple[Any, T]]:
+        """Oldest first."""
+        values = self._values.copy()
+        keys = ((reference(), number) for number, reference in self._watchers.copy().items() if number in values)
+        return [(key, values[number]) for key, number in keys if key is not None]
+
     def values(self) -> list[T]:
         # A copy is made in one go, so no key can die in the middle of it.
         return list(self._values.copy().values())

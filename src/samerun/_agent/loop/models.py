@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop import flattened
 from samerun._agent.loop.heap import ancestry
 from samerun._agent.loop.identity import ByIdentity, by_class
 from samerun._agent.loop.signals import PerReplica, position, thread
 from samerun._agent.user_code import Stack, user_stack
+from samerun._tensors.access import is_sharded
 
 # Class name -> the attribute that holds what it wraps. By name, so that nothing is imported for it.
 _WRAPPERS = {
@@ -87,7 +88,8 @@ class _Known:
         self.newly_kept_values = 0
 
 
-_births = WeakIdKeyDictionary()
+# torch's weak mapping asks each key for an attribute, which a wrapper that is still being built cannot answer.
+_births: ByIdentity[_Birth] = ByIdentity()
 _models: ByIdentity[Model | None] = ByIdentity()
 _order = itertools.count()
 _born_so_far = [0]
@@ -95,7 +97,7 @@ _known = PerReplica(_Known)
 
 
 def built_at(module: nn.Module, parameter: str | None = None) -> Stack:
-    birth: _Birth | None = _births.get(module)
+    birth = _births.get(module)
     return () if birth is None else birth.parameters.get(parameter or "", birth.stack)
 
 
@@ -121,19 +123,20 @@ def model_of(module: nn.Module) -> Model | None:
 
 
 def models_holding(tensors: list[Tensor]) -> list[Model]:
-    wanted = set(map(id, tensors))
-    owners = [m for m in living() if not wanted.isdisjoint(map(id, m._parameters.values()))]
+    wanted = set(map(id, flattened.behind(tensors)))
+    owners = [m for m in living() if not wanted.isdisjoint(map(id, flattened.parameters(m).values()))]
     roots = {id(root): root for root in _roots_of(owners)}
     return [model for root in roots.values() if (model := model_of(root))]
 
 
 def all_parameters() -> list[tuple[nn.Module, Tensor]]:
     """Of every module, called or not."""
-    return [(module, tensor) for module in living() for tensor in module._parameters.values() if tensor is not None]
+    tables = ((module, flattened.parameters(module)) for module in living())
+    return [(module, tensor) for module, table in tables for tensor in table.values() if tensor is not None]
 
 
 def birth_order(module: nn.Module) -> int:
-    birth: _Birth | None = _births.get(module)
+    birth = _births.get(module)
     return -1 if birth is None else birth.order
 
 
@@ -176,9 +179,9 @@ def walk(module: nn.Module, name: str = "", above: tuple[int, ...] = ()) -> Iter
 
 def _held(root: nn.Module) -> list[Held]:
     return [
-        Held(f"{name}.{key}" if name else key, tensor, module, table is module._parameters)
+        Held(f"{name}.{key}" if name else key, tensor, module, table is not module._buffers)
         for name, module in walk(root)
-        for table in (module._parameters, module._buffers)
+        for table in (flattened.parameters(module), module._buffers)
         for key, tensor in table.items()
         if tensor is not None
     ]
@@ -186,7 +189,7 @@ def _held(root: nn.Module) -> list[Held]:
 
 def living() -> list[nn.Module]:
     """Oldest first. Garbage that has not been collected yet is among them."""
-    own = [module for module, birth in list(_births.items()) if birth.replica in (None, thread.replica)]
+    own = [module for module, birth in _births.items() if birth.replica in (None, thread.replica)]
     return [module for module in own if "_modules" in vars(module) and not is_replica(module)]
 
 
@@ -262,7 +265,7 @@ def _born(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _register_parameter(call: Call, module: nn.Module, /, name: str, param: Any) -> Any:
-    if not is_dynamo_compiling() and module in _births and (stack := user_stack()):
+    if not is_dynamo_compiling() and module in _births and not is_sharded(param) and (stack := user_stack()):
         _births[module].parameters[name] = stack
     return call(module, name, param)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from samerun._agent.loop import models
+from samerun._agent.loop import flattened, models
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import position
 
@@ -100,11 +100,13 @@ class Census:
 
 
 def holds_tensors(module: nn.Module) -> bool:
-    return any(tensor is not None for table in (module._parameters, module._buffers) for tensor in table.values())
+    return any(
+        tensor is not None for table in (flattened.parameters(module), module._buffers) for tensor in table.values()
+    )
 
 
 def parameters_of(module: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in module._parameters.values() if tensor is not None]
+    return [tensor for tensor in flattened.parameters(module).values() if tensor is not None]
 
 
 def _trains(root: nn.Module, held: Collection[int]) -> bool:

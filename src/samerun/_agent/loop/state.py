@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samerun._agent.loop import batches, heap, models, steps
+from samerun._agent.loop import batches, flattened, heap, models, steps
 from samerun._agent.loop.module_names import Census, holds_tensors, parameters_of
 from samerun._agent.loop.search import Follower, Found, Search, Way, extended
 from samerun._agent.loop.signals import PerReplica, position
@@ -201,7 +201,7 @@ def _in_modules(memory: _Memory) -> Iterator[Kept]:
     for reference, key, prefix in memory.census.members:
         if (module := reference()) is None:
             continue
-        for name, weight in module._parameters.items():
+        for name, weight in flattened.parameters(module).items():
             if weight is not None and id(weight) not in memory.held:
                 yield Kept(f"{key}/{prefix}{name}", weight, "weight", models.built_at(module), module)
         for name, buffer in module._buffers.items():

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop import flattened
 from samerun._agent.loop.batches import feed
 from samerun._agent.loop.models import Model, is_replica, is_transparent, model_of
 from samerun._agent.loop.signals import Signal, contained, position, thread
@@ -57,6 +58,11 @@ def optimizer_built_at(optimizer: Optimizer) -> Stack:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
+    """The models' parameters that it trains, also where it holds them flattened."""
+    return flattened.behind(parameters_of(optimizer))
 
 
 def in_backward() -> bool:

@@ -73,7 +73,9 @@ def describe(model: Model, training: bool) -> None:
         for weight, values in zip(weights, tensors, strict=True):
             weight.digest = fingerprints.of_tensor(values)
             record.state(_Described).digests[f"{model.key}/{weight.name}"] = weight.digest
-            if values.is_floating_point() and len(values) > 1:
+            # A rank's part of a flattened tensor may be a few values, which say nothing of the rest.
+            is_telling = not weight.sharded or len(values) >= min(math.prod(weight.shape), _MOST_VALUES) // 16
+            if values.is_floating_point() and len(values) > 1 and is_telling:
                 deviation, mean = torch.std_mean(values.float())
                 weight.mean, weight.deviation = finite(mean.item()), finite(deviation.item())
         record.add(event)
@@ -146,7 +148,7 @@ def _watch_calls() -> None:
     def write(optimizer: Any) -> None:
         if position().steps:
             return
-        held = set(map(id, steps.parameters_of(optimizer)))
+        held = set(map(id, steps.trained_by(optimizer)))
         tensors = [(model.key, one) for model in models.known_models() for one in model.tensors()]
         used = (f"{key}/{one.name}" for key, one in tensors if id(one.tensor) not in held and one.module in called)
         recorder().add(schema.Called(list(used)))

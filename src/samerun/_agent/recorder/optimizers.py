@@ -33,7 +33,7 @@ def _frameworks() -> list[str]:
 
 
 def describe(optimizer: Optimizer, number: int, inner_backward: Stack) -> schema.Optimizer:
-    own = steps.parameters_of(optimizer)
+    own = steps.trained_by(optimizer)
     for model in models.models_holding(own):
         initial_weights.describe(model, training=True)
     named = named_parameters()
@@ -58,7 +58,7 @@ def describe(optimizer: Optimizer, number: int, inner_backward: Stack) -> schema
 def ids_of_held() -> set[int]:
     """Of the tensors that any optimizer holds."""
     living = (optimizer for reference in _optimizers.values() if (optimizer := reference()) is not None)
-    return {id(tensor) for optimizer in living for tensor in steps.parameters_of(optimizer)}
+    return {id(tensor) for optimizer in living for tensor in steps.trained_by(optimizer)}
 
 
 def named_parameters() -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ def install(instructions: str) -> None:
         hidden_draws,
         inputs,
         kinks,
+        loaded_weights,
         modes,
         paired_batches,
         paired_draws,
@@ -28,7 +29,7 @@ def install(instructions: str) -> None:
     stage.install(Path(instructions))
     # In this order, each listener sees what the earlier ones have made alike.
     for part in (
-        *(float32, full_products, kinks, hidden_draws),
+        *(float32, full_products, kinks, hidden_draws, loaded_weights),
         *(seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
         *(evaluations, printing, tracing, calls, settings, step_comparison),
     ):

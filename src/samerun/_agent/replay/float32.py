@@ -4,9 +4,13 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from samerun._agent import manifest
 from samerun._agent.emulation.gpu import switch
 from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._agent.loop import steps
+from samerun._agent.loop.signals import position
 from samerun._agent.replay import stage
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -56,10 +60,62 @@ def _policy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
+def _flat_policy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if (policy := kwargs.pop("mixed_precision", None)) and policy.param_dtype in _NARROW:
+        stage.note(stage.report.neutralised, "FSDP's mixed precision")
+        _note(f"FSDP's parameters in {_name(policy.param_dtype)}")
+    return call(*args, **kwargs)
+
+
+def _wide(tensor: Any) -> Any:
+    return tensor.to(tensor.dtype) if isinstance(tensor, Tensor) and tensor.dtype in _NARROW else tensor
+
+
+def _make(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return _wide(_cast(call, *args, **kwargs))
+
+
+def _register(call: Call, module: nn.Module, /, name: str, *args: Any, **kwargs: Any) -> Any:
+    call(module, name, *args, **kwargs)
+    _widen_in_place(module._parameters.get(name, module._buffers.get(name)))
+
+
+def _widen_in_place(tensor: Tensor | None) -> None:
+    """Ties and optimizers keep hold of it."""
+    if tensor is not None and tensor.dtype in _NARROW:
+        tensor.data = _wide(tensor.data)
+
+
+def _parameter(call: Call, cls: type, /, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return call(cls, _wide(data), *args, **kwargs)
+
+
+def _widen_inputs(forward: steps.Forward) -> None:
+    """Samples may have been read in 16 bits, or a whole model unpickled."""
+    for _, tensor in forward.inputs:
+        _widen_in_place(tensor)
+    if not position().steps:
+        for held in forward.model.tensors():
+            _widen_in_place(held.tensor)
+
+
+def _widen_weights() -> None:
+    """All that would meet such a weight must be as wide."""
+    for target in manifest.MAKING_TENSORS:
+        intercept(target, Layer.REPLAY, _make)
+    intercept("torch:set_default_dtype", Layer.REPLAY, _cast)
+    intercept("torch.nn.parameter:Parameter.__new__", Layer.REPLAY, _parameter)
+    intercept("torch.nn:Module.register_buffer", Layer.REPLAY, _register)
+    steps.forward_begins.connect(_widen_inputs)
+
+
 def install() -> None:
+    if stage.told.widens:
+        _widen_weights()
     intercept("torch.amp.autocast_mode:autocast.__init__", Layer.REPLAY, _autocast)
     intercept("torch:Tensor.to", Layer.REPLAY, _cast)
     intercept("torch:Tensor.half", Layer.REPLAY, functools.partial(_narrow, torch.float16))
     intercept("torch:Tensor.bfloat16", Layer.REPLAY, functools.partial(_narrow, torch.bfloat16))
+    intercept(f"{manifest.FSDP1}.__init__", Layer.REPLAY, _flat_policy)
     intercept("torch.distributed.fsdp._fully_shard._fully_shard:fully_shard", Layer.REPLAY, _policy)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([torch.Tensor.to, torch.Tensor.half])  # type: ignore[attr-defined]

@@ -49,7 +49,7 @@ def _call_function(call: Call, scripted: Any, /, *args: Any, **kwargs: Any) -> A
 def _script_module(call: Call, /, nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     scripted = call(nn_module, *args, **kwargs)
     if not isinstance(nn_module, torch.jit.ScriptModule) and not kwargs.get("is_tracing") and _draws(scripted):
-        vars(scripted)["forward"] = functools.partial(_forward, scripted, nn_module)
+        scripted.__dict__["forward"] = functools.partial(_forward, scripted, nn_module)
     return scripted
 
 

@@ -8,19 +8,17 @@ import torch
 
 from samerun._agent.emulation.precision import products
 from samerun._agent.loop import steps
-from samerun._agent.replay import stage, weight_comparison
+from samerun._agent.replay import following, stage
 
 
 def install(file: str) -> None:
     updates: dict[str, list[int]] = {}
 
     def count(optimizer: Any) -> None:
-        for name, (kind, saved) in (
-            weight_comparison.leads(f"after {stage.turn()}").items() if stage.rank() == 0 else ()
-        ):
+        for name, (kind, saved) in following.leads(f"after {stage.turn()}").items() if stage.rank() == 0 else ():
             # The float32 run's own update, from the same weights.
-            if kind == "trained" and name in weight_comparison.latest and saved.dtype.startswith("float"):
-                before, after = weight_comparison.latest[name].load(), saved.load()
+            if kind == "trained" and name in following.latest and saved.dtype.startswith("float"):
+                before, after = following.latest[name].load(), saved.load()
                 stored, moved = before.type(torch.bfloat16), after != before
                 lost = (stored + (after - before)).type(torch.bfloat16) == stored
                 counts = updates.setdefault(name, [0, 0])

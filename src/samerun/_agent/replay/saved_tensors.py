@@ -12,12 +12,11 @@ from torch import Tensor
 
 from samerun._agent.frameworks import xla
 from samerun._agent.replay import saved_bytes, stage
-from samerun._core.replay import Difference
+from samerun._agent.replay.folding import CHUNK, chunks, fold
+from samerun._core.replay import FOLDED, LARGEST_UNFOLDED, Difference
 from samerun._tensors import fingerprints
 from samerun._tensors.access import is_distributed, is_lazy, raw_bytes, whole
-from samerun._tensors.sketches import Array
-
-_CHUNK = 1 << 20
+from samerun._tensors.pieces import Piece
 
 
 class Saved(NamedTuple):
@@ -25,11 +24,21 @@ class Saved(NamedTuple):
     digest: int
     dtype: str
     shape: list[int]
+    # Set where it was folded: its mean and deviation.
+    moments: tuple[float, float] | None = None
+    is_copied: bool = True
 
     def load(self) -> Tensor:
-        values = torch.empty(self.shape, dtype=getattr(torch, self.dtype), device="cpu")
-        saved_bytes.read_into(self.label, raw_bytes(values))
-        return values
+        return _loaded(self.label, self.shape, getattr(torch, self.dtype))
+
+    def load_fold(self) -> Tensor:
+        return _loaded(f"fold of {self.label}", [FOLDED], torch.float64)
+
+
+def _loaded(label: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    values = torch.empty(shape, dtype=dtype, device="cpu")
+    saved_bytes.read_into(label, raw_bytes(values))
+    return values
 
 
 _latest: dict[tuple[str, str], Saved] = {}
@@ -40,15 +49,22 @@ def read(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     return ((name, whole(tensor)) for name, tensor in tensors.items())
 
 
-def save(series: str, moment: str, name: str, values: Tensor) -> Saved:
-    """A tensor that is what it last was in this series takes no more room."""
+def save(series: str, moment: str, name: str, values: Tensor, copy: bool = False) -> Saved:
+    """A tensor that is what it last was in this series takes no more room. With `copy`, a fold is not enough."""
     last, found = _latest.get((series, name)), fingerprints.of_tensor(values)
-    if last is None or last.digest != found or last.shape != list(values.shape):
-        dtype = str(values.dtype).removeprefix("torch.")
-        last = _latest[series, name] = Saved(f"{moment} {name}", found, dtype, list(values.shape))
+    if last is not None and (last.digest, last.shape) == (found, list(values.shape)) and last.is_copied >= copy:
+        return last
+    new = Saved(f"{moment} {name}", found, str(values.dtype).removeprefix("torch."), list(values.shape))
+    is_large = stage.told.folds and values.numel() > LARGEST_UNFOLDED and not values.is_complex()
+    # A mask's infinities would swallow its other values.
+    if is_large and math.isfinite(norm(sums := fold(values))):
+        new = new._replace(moments=moments(values), is_copied=copy)
         if stage.rank() == 0:
-            saved_bytes.put(last.label, raw_bytes(values))
-    return last
+            saved_bytes.put(f"fold of {new.label}", raw_bytes(sums))
+    if new.is_copied and stage.rank() == 0:
+        saved_bytes.put(new.label, raw_bytes(values))
+    _latest[series, name] = new
+    return new
 
 
 def saved(moment: str) -> dict[str, Saved] | None:
@@ -58,7 +74,9 @@ def saved(moment: str) -> dict[str, Saved] | None:
 
 def assign(tensor: Any, values: Tensor) -> None:
     with torch.no_grad():
-        if is_distributed(tensor):
+        if type(tensor) is Piece:
+            tensor.store.write(values.reshape(-1))
+        elif is_distributed(tensor):
             distribute = sys.modules[type(tensor).__module__].distribute_tensor
             shards = distribute(values.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
             tensor._local_tensor.copy_(shards._local_tensor)
@@ -75,23 +93,22 @@ def perturb(values: Tensor, size: float, name: str) -> Tensor:
     values = values.contiguous()
     if size and values.is_floating_point():
         signs = np.random.PCG64(zlib.crc32(name.encode()))
-        for chunk in values.view(-1).split(_CHUNK):
+        for chunk in values.view(-1).split(CHUNK):
             # The bit generator's own method, which is no draw of the script's.
             up = torch.from_numpy((signs.random_raw(len(chunk)) & 1).astype(np.float32))
             chunk.mul_(up.mul_(2 * size).add_(1 - size))
     return values
 
 
-def chunks(values: Tensor) -> Iterator[Array]:
-    """In float64. Through the bytes, since torch's operators are slow on small tensors, and may be watched."""
-    kind = str(values.dtype).removeprefix("torch.").replace("complex64", "float32").replace("complex128", "float64")
-    flat = np.frombuffer(raw_bytes(values), dtype=kind)
-    return (flat[start : start + _CHUNK].astype(np.float64) for start in range(0, len(flat), _CHUNK))
-
-
 def norm(values: Tensor) -> float:
     with np.errstate(all="ignore"):
         return math.sqrt(sum(float(chunk @ chunk) for chunk in chunks(values)))
+
+
+def moments(values: Tensor) -> tuple[float, float]:
+    with np.errstate(all="ignore"):
+        sums = np.sum([(chunk.sum(), chunk @ chunk) for chunk in chunks(values)], axis=0) / values.numel()
+        return float(sums[0]), float(np.sqrt(np.maximum(sums[1] - sums[0] ** 2, 0)))
 
 
 def difference(name: str, own: Tensor, theirs: Tensor, origin: Tensor | None = None) -> Difference:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import clipping, steps
+from samerun._agent.loop import clipping, flattened, steps
 from samerun._agent.replay import facts, printing, saved_bytes, stage
 from samerun._core.replay import METRIC, StepReport
 from samerun._tensors import schedulers
@@ -41,7 +41,8 @@ def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
 
 def before_update(optimizer: Optimizer, report: StepReport, names: dict[int, str]) -> None:
     groups = optimizer.param_groups
-    grouping = [[names[id(tensor)] for tensor in group["params"] if id(tensor) in names] for group in groups]
+    members = (flattened.behind(group["params"]) for group in groups)
+    grouping = [[names[id(tensor)] for tensor in tensors if id(tensor) in names] for tensors in members]
     if grouping not in stage.report.groupings:
         stage.report.groupings.append(grouping)
     report.grouping = stage.report.groupings.index(grouping)

@@ -1,7 +1,8 @@
 """Compares each step's gradients and update with the lead's, and keeps the run on the lead's path.
 
 After the comparison a run gets the lead's gradients, so its update differs only if its optimizer does: Adam would
-otherwise turn rounding into full-size steps where the true gradient is zero.
+otherwise turn rounding into full-size steps where the true gradient is zero. Where the lead has only left a fold of
+a gradient, it and all other runs go on with what that unfolds to.
 """
 
 import functools
@@ -16,7 +17,16 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import batches, models, steps
 from samerun._agent.loop.batches import Batch, feed
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.replay import current_samples, facts, saved_bytes, saved_tensors, settings, stage, weight_comparison
+from samerun._agent.replay import (
+    current_samples,
+    facts,
+    folding,
+    saved_bytes,
+    saved_tensors,
+    settings,
+    stage,
+    weight_comparison,
+)
 from samerun._agent.replay.saved_tensors import Saved
 from samerun._core.replay import StepReport
 from samerun._tensors.access import address, is_distributed, tensors_in, whole
@@ -75,10 +85,10 @@ def _gradients_ready(optimizer: Optimizer) -> None:
         _withhold(optimizer)
         return
     weight_comparison.begin_turn()
-    named, own = weight_comparison.parameters(), set(map(id, steps.parameters_of(optimizer)))
+    named, own = weight_comparison.parameters(), set(map(id, steps.trained_by(optimizer)))
     names = {id(tensor): name for name, tensor in named.items()}
     # Later on, such a tensor is one that the model has let go of, with its last gradient.
-    if not turn and any(id(t) not in names and t.grad is not None for t in steps.parameters_of(optimizer)):
+    if not turn and any(id(t) not in names and t.grad is not None for t in steps.trained_by(optimizer)):
         stage.give_up(
             "the optimizer steps tensors that the reference's weights could not be put into; turn DeepSpeed's ZeRO off "
             "for the check"
@@ -127,6 +137,8 @@ def _save_gradients(report: StepReport, trained: dict[str, Tensor], scale: float
         values = values / scale if scale != 1 else values
         saved[name] = saved_tensors.save("gradients", f"gradients {report.turn}", name, values)
         norms.append(saved_tensors.norm(values))
+        if not saved[name].is_copied:
+            _give(trained[name], folding.unfold(folding.fold(values), saved[name].shape), scale)
     saved_bytes.put_value(f"gradients {report.turn}", saved)
     report.norm = math.hypot(*norms)
 
@@ -143,17 +155,29 @@ def _compare_gradients(
         if (id(tensor) in own and tensor.grad is not None) or (name in theirs and (id(tensor) in own or not is_shared))
     }
     found = dict(saved_tensors.read({name: tensor.grad for name, tensor in wanted.items() if tensor.grad is not None}))
+    norms = []
     for name, tensor in wanted.items():
         # No gradient is a gradient of zero, until the optimizer treats the two differently.
         values = found.pop(name) if name in found else torch.zeros(tensor.shape, device="cpu")
         values = values / scale if scale != 1 else values
-        given = theirs[name].load() if name in theirs else torch.zeros(tensor.shape, device="cpu")
-        report.gradients.append(saved_tensors.difference(name, values, given))
+        norms.append(saved_tensors.norm(values))
         if stage.is_traced():
             stage.report.sketch += values.reshape(-1)[:: values.numel() // _SKETCH | 1].real.tolist()
-        if name in theirs and tensor.grad is not None and not tensor.grad.is_sparse:
-            saved_tensors.assign(tensor.grad, given.mul_(scale) if scale != 1 else given)
-    report.norm = math.hypot(*(gradient.own for gradient in report.gradients))
+        if name in theirs and not theirs[name].is_copied:
+            sums = theirs[name].load_fold()
+            report.gradients.append(saved_tensors.difference(name, folding.fold(values), sums))
+            given = folding.unfold(sums, theirs[name].shape)
+        else:
+            given = theirs[name].load() if name in theirs else torch.zeros(tensor.shape, device="cpu")
+            report.gradients.append(saved_tensors.difference(name, values, given))
+        if name in theirs:
+            _give(tensor, given, scale)
+    report.norm = math.hypot(*norms)
+
+
+def _give(tensor: Tensor, gradient: Tensor, scale: float) -> None:
+    if tensor.grad is not None and not tensor.grad.is_sparse:
+        saved_tensors.assign(tensor.grad, gradient.mul_(scale) if scale != 1 else gradient)
 
 
 def _note_tensors(optimizer: Optimizer, names: dict[int, str], own: set[int]) -> None:
@@ -173,7 +197,7 @@ def _note_tensors(optimizer: Optimizer, names: dict[int, str], own: set[int]) ->
                 unheld.append(name)
             if isinstance(module, nn.modules.batchnorm._NormBase) and module.training:
                 facts.note(f"momentum {name.rpartition('.')[0]}", module.momentum, lambda: _built_at(module))  # noqa: B023
-    stale = sum(id(tensor) not in names and tensor.requires_grad for tensor in steps.parameters_of(optimizer))
+    stale = sum(id(tensor) not in names and tensor.requires_grad for tensor in steps.trained_by(optimizer))
     for key, value in (("frozen", frozen), ("unheld", unheld), ("ties", ties), ("stale", stale if unheld else 0)):
         facts.note(key, value)
 
@@ -187,7 +211,7 @@ def _stepped(optimizer: Optimizer) -> None:
     for tensor, gradient in _withheld:
         tensor.grad = gradient
     if _current is not None:
-        weight_comparison.after_update(set(map(id, steps.parameters_of(optimizer))), _current.updates)
+        weight_comparison.after_update(set(map(id, steps.trained_by(optimizer))), _current.updates)
     _current = None
     for listed in (_withheld, _ids, _losses, _left_over):
         listed.clear()

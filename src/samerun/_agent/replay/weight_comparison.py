@@ -5,10 +5,9 @@ everything between the two steps has run.
 """
 
 import collections
-import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,30 +20,14 @@ from samerun._agent.loop.batches import feed
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.models import Model
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.replay import current_samples, saved_bytes, saved_tensors, seeding, stage
-from samerun._agent.replay.saved_tensors import Saved
-from samerun._agent.user_code import Stack
-from samerun._core.replay import Difference, Moved, Start
-from samerun._tensors import fingerprints
+from samerun._agent.replay import current_samples, seeding, stage
+from samerun._agent.replay.following import Entry, follow, latest, leads
+from samerun._core.replay import Difference, Moved
 from samerun._tensors.access import is_distributed, is_readable
 
 _MOST_REPORTS_OF_A_TENSOR = 8
 
 
-class Entry(NamedTuple):
-    """`kind` is "trained", "running" for batch norm's statistics, or one of `state.Kept`'s."""
-
-    tensor: Tensor
-    kind: str
-    stack: Stack = ()
-    # It is a weight of a model that this rank calls.
-    is_used: bool = True
-
-
-Listener = Callable[[Entry, Difference], None]
-
-# The lead's value of each tensor when it was last compared.
-latest: dict[str, Saved] = {}
 # Model key -> whether it was being trained when its weights were set.
 _started: dict[str, bool] = {}
 _optimizers: list[weakref.ref[Optimizer]] = []
@@ -56,7 +39,6 @@ _reports: collections.Counter[str] = collections.Counter()
 _saves: collections.Counter[int] = collections.Counter()
 _running: dict[str, Entry] = {}
 _followed: ByIdentity[bool] = ByIdentity()
-_own_digests: dict[str, int] = {}
 # Set where other ranks own some tensors and send them after the step, so that its update is only complete later.
 awaited: list[Difference] | None = None
 
@@ -72,7 +54,7 @@ def parameters() -> dict[str, Tensor]:
 
 
 def held_tensors() -> list[Tensor]:
-    return [tensor for ref in _optimizers if (optimizer := ref()) for tensor in steps.parameters_of(optimizer)]
+    return [tensor for ref in _optimizers if (optimizer := ref()) for tensor in steps.trained_by(optimizer)]
 
 
 @stage.unwatched
@@ -99,90 +81,6 @@ def entries() -> dict[str, Entry]:
 
 
 @stage.unwatched
-def follow(moment: str, tensors: Mapping[str, Entry], differs: Listener | None, overwrite: bool = True) -> None:
-    """The one place where a tensor is given the lead's values: the lead saves, and any other run compares first."""
-    told = stage.told
-    read = saved_tensors.read({name: entry.tensor for name, entry in tensors.items()})
-    if told.lead:
-        saved = {}
-        for name, values in read:
-            entry = tensors[name]
-            if told.perturbation and name not in latest and entry.kind == "trained":
-                saved_tensors.assign(
-                    entry.tensor, values := saved_tensors.perturb(values.clone(), told.perturbation, name)
-                )
-            saved[f"{entry.kind} {name}"] = _keep(name, entry, saved_tensors.save("weights", moment, name, values))
-        saved_bytes.put_value(moment, saved)
-        return
-    theirs = leads(moment)
-    for name, values in read:
-        if name not in theirs or theirs[name][1].shape != list(values.shape):
-            _note_movement(name, tensors[name], values)
-            continue
-        kind, wanted = theirs[name]
-        entry, before = tensors[name]._replace(kind=kind), latest.get(name)
-        stage.report.kinds[name] = kind
-        is_nudged = told.perturbation and kind == "trained"
-        if overwrite:
-            latest[name] = wanted
-        if is_nudged:
-            saved_tensors.assign(
-                entry.tensor, saved_tensors.perturb(wanted.load(), told.perturbation, f"{moment} {name}")
-            )
-        elif fingerprints.of_tensor(values) != wanted.digest:
-            given = wanted.load()
-            if before is None or moment.startswith("start"):
-                _note_start(name, entry, values, given)
-            elif differs is not None and before.shape == wanted.shape:
-                differs(entry, saved_tensors.difference(name, values, given, before.load()))
-            if overwrite and kind != "loose":
-                saved_tensors.assign(entry.tensor, given)
-
-
-def leads(moment: str) -> dict[str, tuple[str, Saved]]:
-    """By name, with their kinds. A lead that only evaluates a model has one start of it."""
-    listed = (
-        saved_tensors.saved(moment)
-        or (moment.endswith(" True") and saved_tensors.saved(moment.replace(" True", " False")))
-        or {}
-    )
-    return {key.partition(" ")[2]: (key.partition(" ")[0], saved) for key, saved in listed.items()}
-
-
-def _keep(name: str, entry: Entry, saved: Saved) -> Saved:
-    if name in latest and latest[name] is not saved and entry.kind in ("copy", "weight"):
-        stage.note(stage.report.moving, name)
-    latest[name], stage.report.kinds[name] = saved, entry.kind
-    if entry.kind in ("copy", "weight") and (frame := stage.here(entry.stack)):
-        stage.report.places.setdefault(name, frame)
-    return saved
-
-
-def _note_movement(name: str, entry: Entry, values: Tensor) -> None:
-    """Of state that the lead does not have."""
-    if entry.kind == "weight" and _own_digests.setdefault(name, digest := fingerprints.of_tensor(values)) != digest:
-        stage.note(stage.report.moving, name)
-        if frame := stage.here(entry.stack):
-            stage.report.places.setdefault(name, frame)
-
-
-def _note_start(name: str, entry: Entry, own: Tensor, theirs: Tensor) -> None:
-    if entry.kind == "loose" or stage.rank() or not own.numel():
-        return
-    found, count = saved_tensors.difference(name, own, theirs), own.numel()
-    means = [sum(float(chunk.sum()) for chunk in saved_tensors.chunks(side)) / count for side in (theirs, own)]
-    variances = [max(norm**2 / count - mean**2, 0.0) for norm, mean in zip((found.reference, found.own), means)]  # noqa: B905
-    spread = math.sqrt(variances[0] * variances[1])
-    correlation = (found.product / count - means[0] * means[1]) / spread if spread else 0.0
-    error = found.error / (found.reference or found.own or 1.0)
-    deviations = math.sqrt(variances[0]), math.sqrt(variances[1])
-    start = Start(
-        name, entry.kind, error, correlation, count, (means[0], means[1]), deviations, stage.here(entry.stack)
-    )
-    stage.report.starts = [*(other for other in stage.report.starts if other.name != name), start]
-
-
-@stage.unwatched
 def _start(moment: str, tensors: dict[str, Entry]) -> None:
     theirs = {} if stage.told.lead else {name: saved for name, (_, saved) in leads(moment).items()}
     for name, (tensor, kind, *_) in tensors.items():
@@ -194,7 +92,7 @@ def _start(moment: str, tensors: dict[str, Entry]) -> None:
             stage.give_up(f"`{name.partition('/')[2]}` has no counterpart of its shape in the reference's model")
         if tensor.is_floating_point() and xla.stored_type(tensor).itemsize < 4:
             stage.note(
-                stage.report.doubts, "the weights are in 16 bits, whose rounding hides the cause; load them in float32"
+                stage.report.doubts, "the weights stay in 16 bits, whose rounding hides the cause; load them in float32"
             )
     follow(moment, tensors, None)
 
@@ -324,7 +222,7 @@ def _delivered(batch: batches.Batch) -> None:
 def _optimizer_built(optimizer: Optimizer) -> None:
     _optimizers.append(weakref.ref(optimizer))
     known = {id(tensor) for tensor in _outside_modules.values()} | {id(t) for _, t in models.all_parameters()}
-    for tensor in steps.parameters_of(optimizer):
+    for tensor in steps.trained_by(optimizer):
         if id(tensor) not in known:
             name = f"optimizer/tensor {len(_outside_modules) + 1}"
             _outside_modules[name] = tensor

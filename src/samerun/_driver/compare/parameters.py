@@ -21,7 +21,8 @@ def drew_alike(trial: Trial, rank: int = 0) -> bool:
 
 def _is_another_draw(start: Start, trial: Trial) -> bool:
     made_by = [report.initialisers.get(start.name) for report in (trial.lead[0], trial.candidate[0])]
-    if drew_alike(trial) or made_by[0] != made_by[1]:
+    is_loaded = any(start.name in report.loaded for report in (trial.lead[0], trial.candidate[0]))
+    if drew_alike(trial) or is_loaded or made_by[0] != made_by[1]:
         return False
     if start.elements < 4:
         return True

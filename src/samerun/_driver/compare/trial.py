@@ -44,6 +44,14 @@ class Trial:
     def turns(self) -> list[Turn]:
         return list(turns(self.lead, self.candidate))
 
+    @property
+    def uncopied_at_start(self) -> dict[str, int]:
+        return {name: size for report in self.candidate for name, size in report.uncopied_at_start.items()}
+
+    @property
+    def uncopied_later(self) -> dict[str, int]:
+        return {name: size for report in self.candidate for name, size in report.uncopied_later.items()}
+
     def place(self, key: str) -> Location | None:
         """In the candidate's script, if it has such a line."""
         return location(next((r.places[key] for r in (*self.candidate, *self.lead) if key in r.places), None))

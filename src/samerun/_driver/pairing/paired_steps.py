@@ -3,7 +3,6 @@
 import bisect
 import collections
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -11,10 +10,10 @@ from samerun._core.record import schema
 from samerun._driver.evidence.epochs import shares_by_loader
 from samerun._driver.evidence.rates import first_rate_gap
 from samerun._driver.evidence.schedules import courses, pairs
+from samerun._driver.pairing.room import Room
 from samerun._driver.records.run import Run, Runs
 
 # What the unbroken stretch at the start may cost.
-_MOST_DISK = 2**30
 _MOST_TENSORS = 60_000
 _MOST_SECONDS = 30
 _MOST_TURNS = 4096
@@ -50,15 +49,6 @@ def step_of(turn: int, unpaired: list[int]) -> int:
     for step in unpaired:
         turn += step <= turn
     return turn
-
-
-def disk_for(reference: Run, turns: int) -> int:
-    """In bytes: all weights once, and in each turn the gradients and weights that are trained."""
-    stream = reference.first
-    trained = {name for optimizer in stream.optimizers.values() for name in optimizer.holds}
-    sizes = {name: 4 * math.prod(weight.shape) for name, weight in stream.weights.items() if not weight.tied_to}
-    moving = sum(size for name, size in sizes.items() if name in trained and not stream.weights[name].frozen)
-    return sum(sizes.values()) + 2 * turns * moving
 
 
 def fewest_turns(reference: Run, each: int) -> int:
@@ -113,11 +103,10 @@ def _pair(reference: Run, candidate: Run) -> Reach:
     return reach
 
 
-def _cheap_turns(reference: Run, candidate: Run) -> int:
+def _cheap_turns(reference: Run, candidate: Run, room: Room) -> int:
     stream = reference.first
-    each_turn = max(disk_for(reference, 1) - disk_for(reference, 0), 1)
     seconds = max(_seconds_of_a_step(run) for run in (reference, candidate))
-    limits = _MOST_DISK // each_turn, _MOST_TENSORS // max(len(stream.weights), 1), _MOST_SECONDS / max(seconds, 1e-6)
+    limits = room.cheap_turns, _MOST_TENSORS // max(len(stream.weights), 1), _MOST_SECONDS / max(seconds, 1e-6)
     return int(min(*limits, _MOST_TURNS_OF_A_LONG_RUN if reference.skimmed or candidate.skimmed else _MOST_TURNS))
 
 
@@ -161,12 +150,12 @@ def _skim_seconds(run: Run) -> float:
     return stream.end.time - stream.skim.began if stream.skim and stream.end else 0.0
 
 
-def reach_of(reference: Run, candidate: Run, fewest: int, free_disk: int) -> Reach:
+def reach_of(reference: Run, candidate: Run, fewest: int, room: Room) -> Reach:
     sides = reference, candidate
     reach = _pair(*sides)
     seen = [turn_of(run.first.status.steps, side) for run, side in zip(sides, reach.unpaired, strict=True)]
     ended = have_ended(*sides)
-    dense = max(fewest, _cheap_turns(*sides))
+    dense = max(fewest, _cheap_turns(*sides, room))
     if reach.cut_short:
         reach.ranges = [(0, min(dense, max(reach.ranges[0][1], fewest), *map(real_steps, sides)))]
         return reach
@@ -183,7 +172,7 @@ def reach_of(reference: Run, candidate: Run, fewest: int, free_disk: int) -> Rea
     turns = set(range(dense))
     for start, stop in wanted[:_MOST_LATER_STRETCHES]:
         more = turns.union(range(start, stop if ended else min(stop, *seen)))
-        if start < min(seen) and disk_for(reference, len(more)) <= free_disk / 2:
+        if start < min(seen) and room.needed(len(more)) <= room.free / 2:
             turns = more
     reach.ranges += [(stretch[0], stretch[-1] + 1) for stretch in stretches(turns)]
     return reach

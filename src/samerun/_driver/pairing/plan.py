@@ -17,6 +17,7 @@ from samerun._driver.evidence.axes import columns
 from samerun._driver.evidence.draw_sites import noise_sites
 from samerun._driver.evidence.epochs import Share, contents, shares_by_loader
 from samerun._driver.pairing.paired_steps import Reach, fewest_turns, reach_of, real_steps, step_of, turn_of
+from samerun._driver.pairing.room import Room
 from samerun._driver.records.run import Run
 from samerun._driver.records.stream import Stream
 
@@ -84,7 +85,12 @@ class Plan:
             axis=self.axis,
             substitute=self.substitute,
             paired=self.paired,
+            widens=any(map(_has_narrow_weights, (self.reference, self.candidate))),
         )
+
+    @property
+    def turns(self) -> int:
+        return sum(min(stop, self.reference.first.status.steps) - start for start, stop in self.reach.ranges)
 
     def dealt(self, dealing: Dealing) -> "Plan":
         return _deal(Plan(self.reference, self.candidate, self.reach, self.fewest, dealing, self.paired))
@@ -96,6 +102,10 @@ class Plan:
         return _deal(Plan(self.reference, self.candidate, self.reach, self.fewest, self.dealing, paired=True))
 
 
+def _has_narrow_weights(run: Run) -> bool:
+    return run.device != "xla" and any(weight.dtype in ("float16", "bfloat16") for weight in run.first.weights.values())
+
+
 def _shuffles(stream: Stream) -> bool:
     draws = any(draw.kind in ("choice", "permutation") for draw in stream.all(schema.Draws))
     return all(
@@ -104,7 +114,7 @@ def _shuffles(stream: Stream) -> bool:
     )
 
 
-def make_plan(reference: Run, candidate: Run, each: int, free_disk: int) -> Plan:
+def make_plan(reference: Run, candidate: Run, each: int, room: Room) -> Plan:
     """At least `each` steps of each optimizer are replayed."""
     sides = (reference, candidate)
     if any(run.first.parallel("pipeline") for run in sides):
@@ -117,7 +127,7 @@ def make_plan(reference: Run, candidate: Run, each: int, free_disk: int) -> Plan
     if first.repetition != 1:
         first.reach.cut_short = "the global batches differ"
         return first
-    return _deal(Plan(reference, candidate, reach_of(reference, candidate, fewest, free_disk), fewest))
+    return _deal(Plan(reference, candidate, reach_of(reference, candidate, fewest, room), fewest))
 
 
 def _deal(plan: Plan) -> Plan:

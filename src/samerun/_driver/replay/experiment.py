@@ -24,6 +24,7 @@ from samerun._driver.launch.waiting import Watch, wait_for
 from samerun._driver.launch.workspace import Setup, Workspace
 from samerun._driver.pairing.paired_steps import step_of
 from samerun._driver.pairing.plan import Plan, Unproven
+from samerun._driver.pairing.room import Room
 from samerun._driver.records.replayed import ReplayedStep, relative
 
 # One unit in the last place of a float32.
@@ -123,9 +124,9 @@ class Experiment:
     last: Trial
     _floor: Report
 
-    def __init__(self, workspace: Workspace, reference: Setup, candidate: Setup, plan: Plan) -> None:
-        self.workspace, self.setups, self.plan = workspace, (reference, candidate), plan
-        self.changes: dict[str, Any] = {}
+    def __init__(self, workspace: Workspace, reference: Setup, candidate: Setup, plan: Plan, room: Room) -> None:
+        self.workspace, self.setups, self.plan, self._room = workspace, (reference, candidate), plan, room
+        self.changes: dict[str, Any] = {"folds": room.is_folded}
         self._store: str | None = None
         # A run that was short enough to be trained whole has not shown yet that it can be skimmed.
         self._may_skim = not (plan.reference.skimmed or plan.candidate.skimmed)
@@ -158,6 +159,9 @@ class Experiment:
             self._may_skim = False
             trial = self._whole(doing)
         for _ in range(2):
+            if self._may_copy(trial):
+                trial = self._whole("with copies of the reference's weights")
+        for _ in range(2):
             known = self.changes.get("pairings", {})
             new = {**pairings(trial.lead, trial.candidate, bool(trial.instructions.deals[0][0].loops)), **known}
             agrees = not (trial.differing or state.moved(trial, "buffer", "weight"))
@@ -167,6 +171,19 @@ class Experiment:
             self.changes["pairings"] = new
             trial = self._whole("pairing the noise")
         return trial
+
+    def _may_copy(self, trial: Trial) -> bool:
+        """From now on, those that differed. A frozen tensor from a file is no draw, and the largest part of a model."""
+        first, later = trial.uncopied_at_start, trial.uncopied_later
+        if any(map(trial.lead[0].loaded.get, first)):
+            return False
+        # What moves otherwise may only follow from another start.
+        key, sizes = ("copied_at_start", first) if first else ("copied_throughout", later)
+        values = sum(sizes.values())
+        if not sizes or not self._room.holds_copies(values, 0 if first else values, self.plan.turns):
+            return False
+        self.changes[key] = [*self.changes.get(key, ()), *sizes]
+        return True
 
     def _whole(self, doing: str) -> Trial:
         plan = self.plan
@@ -204,7 +221,9 @@ class Experiment:
         plan = plan or self.plan
         changes["ranges"] = _cut(plan.reach.ranges, turn)
         lead = self._lead(doing, plan, changes)
-        told = self._told(1, plan, {**changes, "perturbation": 0.0})
+        told = self._told(
+            1, plan, {**changes, "perturbation": 0.0, "leads_perturbation": changes.get("perturbation", 0.0)}
+        )
         (candidate,) = run_passes(self.workspace, [self._order(1, told)], doing)
         self.last = Trial(plan, told, lead, candidate, compare(lead, self._floor, candidate, plan.still, False))
         return self.last
@@ -220,7 +239,9 @@ class Experiment:
     def again(self, side: Literal["reference", "candidate"], job: Job, doing: str, until: int) -> list[ReplayedStep]:
         """One more pass of a side up to that turn, under a further job, compared with the last trial's lead."""
         last = self.last
-        changes = {key: getattr(last.instructions, key) for key in ("substitute", "flat_noise", "smooth")}
+        changes = {
+            key: getattr(last.instructions, key) for key in ("substitute", "flat_noise", "smooth", "leads_perturbation")
+        }
         changes["ranges"] = _cut(last.instructions.ranges, until)
         told = self._told(int(side == "candidate"), last.plan, changes)
         (reports,) = run_passes(self.workspace, [self._order(int(side == "candidate"), told, job=job)], doing)
@@ -283,7 +304,7 @@ class Experiment:
             floor = statistics.median(relative(step.gradients, "floor") for step in steps)
             raise Unproven(
                 f"the reference does not repeat itself: a rerun moves its own gradient by {floor:.1g}. "
-                "Look for weights in 16 bits, or for randomness from outside torch, numpy and `random`"
+                "Look for randomness from outside torch, numpy and `random`"
             )
 
 

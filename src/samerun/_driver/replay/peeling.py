@@ -26,8 +26,8 @@ from samerun._driver.compare.trial import Trial
 from samerun._driver.evidence.epochs import contents
 from samerun._driver.evidence.gradients import is_compensated
 from samerun._driver.launch.workspace import Setup, Workspace
-from samerun._driver.pairing.paired_steps import disk_for
 from samerun._driver.pairing.plan import Plan, Unproven, make_plan
+from samerun._driver.pairing.room import Room, room_for
 from samerun._driver.records.replayed import Gap, Replay
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.replay import constants
@@ -56,17 +56,17 @@ def replay(
     """With `explained`, the records already say why the gradients differ, so a difference is not traced."""
     assert runs.reference is not None
     try:
-        free = shutil.disk_usage(workspace.folder).free
-        plan = make_plan(runs.reference, runs.candidate, workspace.settings.replay_steps, free)
-        _require_room(workspace, plan, free)
-        return _Peeling(Experiment(workspace, reference, candidate, plan), explained, follow_ups).run()
+        # What a lower precision rounds away is measured on the weights themselves.
+        room = room_for(runs.reference, shutil.disk_usage(workspace.folder).free, not workspace.settings.precision)
+        plan = make_plan(runs.reference, runs.candidate, workspace.settings.replay_steps, room)
+        _require_room(workspace, plan, room)
+        return _Peeling(Experiment(workspace, reference, candidate, plan, room), explained, follow_ups).run()
     except Unproven as obstacle:
         return Replay("unproven", str(obstacle))
 
 
-def _require_room(workspace: Workspace, plan: Plan, free: int) -> None:
-    steps = plan.reference.first.status.steps
-    disk = disk_for(plan.reference, sum(min(stop, steps) - start for start, stop in plan.reach.ranges))
+def _require_room(workspace: Workspace, plan: Plan, room: Room) -> None:
+    disk, free = room.needed(plan.turns), room.free
     if disk > 2**28:
         workspace.progress(f"the replay needs {disk / 1e9:.1f} GB of disk", None)
     if disk > free:
@@ -148,8 +148,11 @@ class _Peeling:
     def _judge(self, head: Replay, plain: Trial, last: Trial) -> None:
         """`plain` has the samples as they are dealt in earnest, and `last` all that could be neutralised."""
         experiment, final = self.experiment, self.rounds[-1]
-        is_forward_equal = final.status != "unproven" and not (
-            final.first_difference and final.parting and final.parting.direction != "backward"
+        has_own_weights = last.uncopied_at_start or last.uncopied_later
+        is_forward_equal = (
+            final.status != "unproven"
+            and not has_own_weights
+            and not (final.first_difference and final.parting and final.parting.direction != "backward")
         )
         holdings = optimizer.holdings(plain)
         outcomes: dict[Part, Outcome] = {

@@ -1,0 +1,78 @@
+"""Under each kind of sharding, a correct script is proved, and a small error is placed in its layer."""
+
+import pytest
+from programs import lines, program
+from verdicts import alarms, assert_names, assert_same
+
+from samerun._driver.pairing import room
+
+thorough = pytest.mark.thorough
+
+LAYERS = """
+    torch.manual_seed(0)
+    net = nn.Sequential(
+        nn.Linear(6, 48),
+        nn.Sequential(nn.Dropout(0.1), nn.Tanh(), nn.Linear(48, 48)),
+        nn.Sequential(nn.Tanh(), nn.Linear(48, 48)),
+        nn.Linear(48, 3),
+    )
+    torch.manual_seed(rank)
+"""
+FAULT = """
+    def spoil(layer, given, made):
+        plain = F.linear(given[0].detach(), layer.weight, layer.bias)
+        return made + 0.01 * (plain - plain.detach())
+    if world > 1:
+        net[2][1].register_forward_hook(spoil)
+"""
+ADAM = "optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.01)"
+CLIPPED = """
+    model.clip_grad_norm_(0.2) if world > 1 else nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+    optimizer.step()
+"""
+
+
+def flattened(options="", net=LAYERS, **parts):
+    wrap = f"""
+        from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy, wrap
+        units = wrap.ModuleWrapPolicy([nn.Sequential])
+        where = torch.device("cpu")
+        model = FullyShardedDataParallel(net, auto_wrap_policy=units, device_id=where, {options}) if world > 1 else net
+    """
+    return program(**{"net": net, "wrap": wrap, "optimizer": ADAM, "step": CLIPPED, **parts})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        pytest.param("use_orig_params=True", marks=thorough),
+        pytest.param("sharding_strategy=ShardingStrategy.SHARD_GRAD_OP", marks=thorough),
+        pytest.param("sharding_strategy=ShardingStrategy.NO_SHARD", marks=thorough),
+        pytest.param("mixed_precision=MixedPrecision(torch.bfloat16)", marks=thorough),
+    ],
+)
+def test_fsdp1_is_proved(check_script, options):
+    assert_same(check_script(flattened(options)))
+
+
+def test_fsdp1_with_frozen_tied_and_folded_weights_is_proved(check_script, monkeypatch):
+    monkeypatch.setattr(room, "LARGEST_COPIED", 0)
+    net = lines(LAYERS, "net[1][2].weight.requires_grad_(False)\nnet[2].append(nn.Linear(48, 48, bias=False))")
+    assert_same(check_script(flattened("use_orig_params=True", lines(net, "net[2][2].weight = net[2][1].weight")), n=3))
+
+
+@pytest.mark.parametrize("options", [pytest.param("", marks=thorough), "use_orig_params=True"])
+def test_a_hundredth_under_fsdp1_is_placed_in_its_layer(check_script, options):
+    result = check_script(flattened(options, lines(LAYERS, FAULT), step="optimizer.step()"))
+    assert "`2.1" in result.findings[0].message and len(alarms(result)) == 1
+
+
+@thorough
+def test_weight_decay_by_shape_goes_wrong_under_fsdp1(check_script):
+    optimizer = """
+        matrices, others = ([p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (True, False))
+        optimizer = torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0}], 0.01)
+    """
+    result = check_script(flattened("use_orig_params=True", optimizer=optimizer))
+    assert "weight_decay" in assert_names(result, "optimizer-mismatch", "AdamW").message
