@@ -21,6 +21,7 @@ replay_steps = 5
 require-proof = false
 fix = true
 precision = "bf16"
+compiled = false
 templates = ["conf/a.yaml"]
 scratch = "/fast"
 diff = true

@@ -104,6 +104,7 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         "torch.amp.autocast_mode:autocast.__init__",
         *_in("torch.amp.grad_scaler:GradScaler", "scale", "step"),
         "threading:Thread.start",
+        "torch:compile",
         *_in("torch.nn.parallel._functions", "Scatter.apply", "Gather.apply"),
         *_in("torch:Tensor", "to", "half", "bfloat16"),
         *MAKING_TENSORS,

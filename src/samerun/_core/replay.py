@@ -128,6 +128,8 @@ class Instructions:
     amended: list[tuple[Call, dict[str, Any]]] = field(default_factory=list)
     # Instead of training, describe the samples that each data set holds.
     census: bool = False
+    # A side is compared with itself, to see whether compiling changes its steps.
+    alone: Literal["eager", "compiled"] | None = None
 
 
 @dataclass
@@ -297,6 +299,16 @@ class Sampled:
 
 
 @dataclass
+class ModuleOutput:
+    """Of a compiled module, against its eager output. `order` is that in which the calls ended."""
+
+    gap: Difference
+    order: int
+    kind: str
+    at: Frame | None
+
+
+@dataclass
 class Report:
     rank: int = 0
     ending: Literal["stopped", "finished", "crashed"] = "stopped"
@@ -343,6 +355,8 @@ class Report:
     pipeline: dict[str, str] = field(default_factory=dict)
     traced: list[Traced] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    compiled_at: Frame | None = None
+    outputs: list[ModuleOutput] = field(default_factory=list)
     loss_at: Frame | None = None
     # The installed package that makes the loss, if one does.
     loss_in: str = ""

@@ -49,6 +49,7 @@ class Settings:
     replay_steps: _Positive = 3
     require_proof: _Switch = True
     fix: _Switch = False
+    compiled: _Switch = True
     precision: _Precision | None = None
     templates: _Places = ()
     scratch: _Place | None = None

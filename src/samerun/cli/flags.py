@@ -80,6 +80,10 @@ class CheckFlags:
         bool | None,
         Parameter(negative="--no-try-fixes", help="Run the candidate once more, to see that the fixes work."),
     ] = None
+    compiled: Annotated[
+        bool | None,
+        Parameter(negative="--no-compiled", help="Compare the steps of torch.compile with eager ones."),
+    ] = None
     precision: Annotated[
         Arithmetic | None, Parameter(help="Emulate this arithmetic, and say how far the step moves.")
     ] = None

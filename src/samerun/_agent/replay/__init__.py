@@ -6,6 +6,7 @@ from pathlib import Path
 def install(instructions: str) -> None:
     from samerun._agent.replay import (
         calls,
+        compiling,
         evaluations,
         float32,
         full_products,
@@ -27,10 +28,12 @@ def install(instructions: str) -> None:
     )
 
     stage.install(Path(instructions))
+    alone = (float32, full_products, compiling, seeding, weight_comparison, step_comparison)
     # In this order, each listener sees what the earlier ones have made alike.
-    for part in (
-        *(float32, full_products, kinks, hidden_draws, loaded_weights),
+    paired = (
+        *(float32, full_products, compiling, kinks, hidden_draws, loaded_weights),
         *(seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
         *(evaluations, printing, tracing, calls, settings, step_comparison),
-    ):
+    )
+    for part in alone if stage.told.alone else paired:
         part.install()

@@ -134,7 +134,7 @@ def _materialise(call: Call, layer: nn.Module, /, *args: Any, **kwargs: Any) -> 
             _start(f"start {min(found)}", found)
 
 
-def _start_trained_models() -> None:
+def start_trained_models() -> None:
     """A model may be used through its weights before it is called, or without ever being called."""
     for model in models.models_holding(held_tensors()):
         _start_model(model, training=False)
@@ -187,7 +187,7 @@ def _forward(forward: steps.Forward) -> None:
     # Again at its first training call, because the script may load weights after a first evaluation.
     _start_model(forward.model, forward.with_gradients)
     if not position().backwards and forward.with_gradients:
-        _start_trained_models()
+        start_trained_models()
     turn = stage.turn()
     if forward.with_gradients and (forward.module.training or current_samples.is_fresh(feed().current())):
         begin_turn()
@@ -216,7 +216,7 @@ def _save(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def _delivered(batch: batches.Batch) -> None:
     if not position().backwards and "loader" in batch.notes:
-        _start_trained_models()
+        start_trained_models()
 
 
 def _optimizer_built(optimizer: Optimizer) -> None:

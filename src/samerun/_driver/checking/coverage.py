@@ -54,6 +54,8 @@ def _step(replay: Replay) -> Coverage:
         f"the gradients of {count(len(last.steps), 'step')}: largest error {relative(worst.gradients):.0e}, "
         f"tolerance {relative(worst.gradients, 'tolerance'):.0e}"
     )
+    for found in replay.compiled:
+        extent += f"; the {found.side}'s first {found.steps} also compiled" * (not found.obstacle)
     if replay.behind:
         extent += f", with {count(len(replay.rounds) - 1, 'cause')} neutralised"
     if replay.repetition != 1:

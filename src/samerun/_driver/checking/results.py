@@ -30,7 +30,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     notes += [
         f"{check.reason[0].upper()}{check.reason[1:]}."
         for check in checks
-        if check.name == "low-precision" and check.status == "skipped"
+        if check.name in ("low-precision", "compile-mismatch") and check.status == "skipped" and not check.blocks_proof
     ]
     notes += [_attempts(name, run) for name, run in sides.items() if run and run.attempts > 1]
     notes += hooks.notices(sides.values())

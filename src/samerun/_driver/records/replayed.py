@@ -106,6 +106,23 @@ class Gap:
 
 
 @dataclass
+class CompiledSteps:
+    """A side's first steps under `torch.compile`, against its eager ones."""
+
+    side: str
+    at: Location | None
+    steps: int = 0
+    # The first that differs, by how much, and in which gradients.
+    step: int | None = None
+    error: float = 0.0
+    names: list[str] = field(default_factory=list)
+    parting: Parting | None = None
+    # Why they could not be compared, and why a difference may be none.
+    obstacle: str = ""
+    doubt: str = ""
+
+
+@dataclass
 class Replay:
     """`status` and `steps` are of the gradients and updates. The fields that describe a difference are of the first."""
 
@@ -140,6 +157,7 @@ class Replay:
     # Settings that differ and are no fault by themselves: of the data pipeline, and the precision.
     pipeline: list[Gap] = field(default_factory=list)
     arithmetic: Gap | None = None
+    compiled: list[CompiledSteps] = field(default_factory=list)
     # Further evidence, by the code that it is for.
     extra: dict[str, Any] = field(default_factory=dict)
 

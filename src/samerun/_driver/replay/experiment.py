@@ -28,7 +28,7 @@ from samerun._driver.pairing.room import Room
 from samerun._driver.records.replayed import ReplayedStep, relative
 
 # One unit in the last place of a float32.
-_NUDGE = 2.0**-23
+NUDGE = 2.0**-23
 # Enough to move every activation off the kink of a ReLU that it happened to sit on.
 _JITTER = 1e-3
 # Beyond this, a faulty step could pass for rounding.
@@ -190,7 +190,7 @@ class Experiment:
         lead = self._lead(doing, plan, {})
         told = self._told(1, plan, {})
         spoiled = evaluation.evaluations(lead[0]) if lead[0].lines else []
-        rerun = dataclasses.replace(self._told(0, plan, {}), perturbation=_NUDGE, spoiled=spoiled)
+        rerun = dataclasses.replace(self._told(0, plan, {}), perturbation=NUDGE, spoiled=spoiled)
         if not spoiled:
             rerun.ranges = rerun.ranges[:1]
         orders = [self._order(1, told), self._order(0, rerun, is_optional=bool(spoiled))]
@@ -209,7 +209,7 @@ class Experiment:
 
     def _rerun(self, plan: Plan) -> list[Report]:
         """The reference once more, after the last trial's lead."""
-        told = dataclasses.replace(self._told(0, plan, {}), perturbation=_NUDGE)
+        told = dataclasses.replace(self._told(0, plan, {}), perturbation=NUDGE)
         return run_passes(self.workspace, [self._order(0, told)], "the reference once more")[0]
 
     def repeat(self, trial: Trial) -> list[Report]:

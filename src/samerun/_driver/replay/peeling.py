@@ -32,6 +32,7 @@ from samerun._driver.records.replayed import Gap, Replay
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.replay import constants
 from samerun._driver.replay.alignment import verify
+from samerun._driver.replay.compiled_steps import compare_compiled
 from samerun._driver.replay.diagnosis import Diagnosis
 from samerun._driver.replay.experiment import Experiment
 
@@ -125,7 +126,8 @@ class _Peeling:
         head.pipeline, head.arithmetic = settings.of_the_pipeline(first), settings.of_the_arithmetic(first)
         self._judge(head, plain, trial)
         if head.status == "equal" and not head.gaps:
-            return self._weighting_on_both_sides(head) or head
+            head = self._weighting_on_both_sides(head) or head
+        head.compiled = compare_compiled(experiment, first)
         return head
 
     def _add(self, found: Replay) -> None:
