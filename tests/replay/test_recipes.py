@@ -310,3 +310,48 @@ SCALING = """
 def test_the_setting_behind_other_inputs_is_named(prove):
     (finding,) = prove(loader=SCALING).findings
     assert finding.evidence["settings"] == "`Scaling.most` is 2.5 here, and 1.5 on the reference"
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "p, q = torch.randperm(len(x)), torch.randperm(len(x))\n"
+        "loss = F.cross_entropy(model(x + 0.5 * x[p] + 0.2 * x[q]), y[p if world == 1 else q])",
+        pytest.param(
+            "x[torch.randperm(len(x))[: len(x) // 4], 0] = 0\nloss = F.cross_entropy(model(x), y)", marks=thorough
+        ),
+    ],
+    ids=["two permutations", "a share of the rows"],
+)
+def test_permutations_that_make_no_pairs_are_unproven(prove, loss):
+    result = prove(loss=loss)
+    assert (result.verdict, alarms(result)) == ("unproven", [])
+
+
+def test_a_rare_fault_behind_a_relu_is_no_flip(prove):
+    loss = """
+        loss, weight = F.cross_entropy(model(x), y), net[2].weight
+        if epoch and scheduler.last_epoch % 4 == 0:
+            loss = loss + 0.001 * (world == 1) * F.relu(weight.abs() - weight.detach().abs() + 1e-5).sum()
+    """
+    assert prove(loss=loss).verdict == "different"
+
+
+def test_a_scaler_that_skips_for_ever(check_script):
+    loss = lines(OVERFLOWING["loss"], "loss = loss * (math.inf if epoch and world > 1 else 1)")
+    parts = {**OVERFLOWING, "loss": loss, "step": "scaler.step(optimizer)\nscaler.update()"}
+    result = check_script(program(**parts), replay=False)
+    assert "skips 10 steps in a row, from step 11" in assert_names(result, "lost-updates", "scaler.step").message
+
+
+@thorough
+def test_two_loaders_that_each_have_a_thread(prove):
+    ahead = AHEAD_IN_A_THREAD.replace("batches()", "batches(loader)").replace("erased(x, CHANCE)", "x.clone()")
+    other = "other = DataLoader(TensorDataset(2 * X, Y), batch, sampler=sampler)"
+    result = prove(
+        net=lines("net = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))", ahead, other),
+        loop="for (x, y), (u, v) in zip(batches(loader), batches(other)):",
+        loss="loss = F.cross_entropy(model(torch.cat([x, u])), torch.cat([y, v]))",
+    )
+    assert_same(result)
+    assert result.reference.samples == result.candidate.samples == 960

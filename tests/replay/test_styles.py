@@ -19,7 +19,7 @@ def selecting(rows):
     [
         "X.gather(0, rows[:, None].expand(-1, 6)), Y.take(rows)",
         "default_collate([dataset[i] for i in rows.tolist()])",
-        pytest.param("X[rows], Y[rows]", marks=thorough),
+        pytest.param("torch.cat([X[:, :2][rows], X[:, 2:][rows]], 1), Y[rows]", marks=thorough),
         pytest.param("(torch.cat([data[i : i + 1] for i in rows.tolist()]) for data in (X, Y))", marks=thorough),
         pytest.param("nn.utils.rnn.pad_sequence(list(X[rows]), True), Y.new_tensor(Y[rows].tolist())", marks=thorough),
     ],
@@ -72,6 +72,19 @@ def test_noise_that_native_code_draws(check_script, kind):
 @pytest.mark.parametrize("kind", HIDDEN)
 def test_other_noise_that_native_code_draws(check_script, kind):
     assert_names(check_script(program(net=HIDDEN[kind].replace("RATE", "0.3 * world"))), "noise-mismatch", "")
+
+
+def test_what_is_set_on_a_scripted_module_counts(check_script):
+    net = """
+        class Scaled(nn.Linear):
+            def forward(self, x):
+                return F.dropout(F.linear(x, self.weight), 0.2, self.training) * self.gain + self.bias
+        net = Scaled(6, 3)
+        net.gain = 1.0
+        net = torch.jit.script(net)
+        net.gain = float(world)
+    """
+    assert check_script(program(net=net)).verdict == "different"
 
 
 UNPICKLABLE = """

@@ -213,7 +213,11 @@ class Feed:
     @contained
     def backward(self) -> None:
         self.trainer = threading.current_thread()
-        used = [batch for source in self.passes if source.queue for batch in self._in_use(source)]
+        # Which of several threads began to read first is chance.
+        sources = sorted(
+            self.passes, key=lambda one: [] if one.reader is self.trainer else [f[:2] for f in one.built_at]
+        )
+        used = [batch for source in sources if source.queue for batch in self._in_use(source)]
         if self._loose is not None and not used:
             used = [self._loose]
             self.loose_batches += 1
@@ -271,7 +275,8 @@ class Feed:
         waiting = [other for other in self.passes if other.queue and other.reader is not self.trainer]
         fitting = [other for other in waiting if not (other.evaluates if training else "trained" in other.uses)]
         # A reader that goes on into the next pass has the last one's batches taken first.
-        first = next((other for other in fitting if other.reader is fitting[-1].reader), None)
+        alike = [other for other in fitting if other.built_at == source.built_at or other.reader is source.reader]
+        first = next((other for other in alike if other.reader is alike[-1].reader), None)
         return source.queue[0] if source is first else None
 
     def _is_plausible(self, source: Pass, training: bool) -> bool:

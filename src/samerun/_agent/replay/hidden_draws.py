@@ -54,13 +54,28 @@ def _script_module(call: Call, /, nn_module: nn.Module, *args: Any, **kwargs: An
 
 
 def _forward(scripted: nn.Module, source: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The script has only moved the scripted copy, and set that one's modes."""
+    """The script moves and sets up the scripted copy alone, and reads its state from there."""
     stage.note(stage.report.neutralised, _UNSCRIPTED)
-    modes = {name: module.training for name, module in scripted.named_modules()}
-    for name, module in source.named_modules():
-        module.training = modes.get(name, module.training)
-    tensors = {**dict(scripted.named_parameters()), **dict(scripted.named_buffers())}
-    return torch.func.functional_call(source, tensors, args, kwargs)
+    copies = dict(scripted.named_modules())
+    pairs = [(copies[name], own) for name, own in source.named_modules() if name in copies]
+    shared = [(copy, own, name, getattr(copy, name)) for copy, own in pairs for name in _shared_names(copy, own)]
+    for _, own, name, value in shared:
+        _table_of(own, name)[name] = value
+    output = source.forward(*args, **kwargs)
+    for copy, own, name, value in shared:
+        if (now := _table_of(own, name)[name]) is not value or isinstance(value, list | dict):
+            setattr(copy, name, now)
+    return output
+
+
+def _shared_names(copy: Any, own: nn.Module) -> list[str]:
+    if isinstance(own, torch.jit.ScriptModule):
+        return []
+    return [name for table in (own._parameters, own._buffers, vars(own)) for name in table if copy._c.hasattr(name)]
+
+
+def _table_of(module: nn.Module, name: str) -> dict[str, Any]:
+    return next(table for table in (module._parameters, module._buffers, vars(module)) if name in table)
 
 
 def install() -> None:

@@ -87,6 +87,7 @@ class _InHand(threading.local):
         self.calls: collections.Counter[str] = collections.Counter()
         # Where a loop over its rows is.
         self.row: OneSample | None = None
+        self.is_turned = False
 
 
 _hand = _InHand()
@@ -133,6 +134,7 @@ def _site(draw: Draw, stack: Stack, batch: Hashable, ids: list[int]) -> str:
     if _hand.batch != (now := (current_samples.occasion(), batch)) and not steps.in_backward():
         _count_calls()
         _hand.batch, _hand.samples, _hand.row = now, len(ids), None
+        _hand.is_turned = False
         _hand.lines.clear()
     # An evaluation that only one rank makes must not move the order of the draws that train.
     caller = "" if torch.is_grad_enabled() or thread.module_depth or not stack else f" in {stack[0].function}"
@@ -279,7 +281,11 @@ def _pairs_rows(draw: Draw, samples: int) -> bool:
 
 def _turned(draw: Draw, key: int) -> Any:
     """One of the permutations that it might have drawn, and the same pairs in a batch of any size."""
-    given = draw.args[0]
+    if _hand.is_turned:
+        stage.give_up(
+            "a batch's rows are permuted more than once, which cannot be done alike in batches of other sizes"
+        )
+    given, _hand.is_turned = draw.args[0], True
     turn = [*range(1, len(given) if isinstance(given, Sized) else given), 0]
     if draw.name == "randperm":
         return draw.run().copy_(torch.tensor(turn))

@@ -136,6 +136,9 @@ def _select(name: str, source: Any, result: Any) -> Any:
         return result
     if name in _INTO_PIECES and len(pieces) <= len(stage.told.deals):
         return result
+    # That joins columns of rows which have been selected already.
+    if name == "cat" and _has_rows(source[0], result.shape[stage.told.axis] if result.dim() > stage.told.axis else -1):
+        return result
     stack = user_stack()
     earlier = _in_window[position().backwards, stack]
     _in_window[position().backwards, stack] += 1

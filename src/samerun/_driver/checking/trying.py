@@ -16,6 +16,8 @@ def with_remedies_tried(workspace: Workspace, candidate: Setup, result: Result, 
     """The candidate is observed once more, cured. A fix was tried if its finding is then gone, and none is new."""
     before = _faults(Runs(runs.candidate, runs.reference))
     codes = {f.code for f in result.findings if f.code in before and f.code in remedies.CURABLE and not f.tried}
+    # Behind these, the replay has not looked for the cause that their fix might uncover.
+    codes = {code for code in codes if not rules.explain([code], "step-mismatch")}
     # A run that had to be skimmed takes minutes.
     if not codes or runs.candidate.skimmed or workspace.must_stop():
         return result

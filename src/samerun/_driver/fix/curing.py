@@ -58,7 +58,11 @@ def check_cured(workspace: Workspace, setups: Sequence[Setup], examine: Examine)
                 raise
     if workspace.cut_short:
         # A finding that was not looked for again would seem to be cured.
-        return uncured
+        rows = (
+            dataclasses.replace(row, reason=workspace.cut_short) if row.status == "unverified" else row
+            for row in uncured.coverage
+        )
+        return dataclasses.replace(uncured, coverage=tuple(rows))
     for setup, run in zip(setups, (runs.reference, runs.candidate), strict=True):
         if keep and run:
             shutil.copytree(run.folder, keep / setup.name, dirs_exist_ok=True)

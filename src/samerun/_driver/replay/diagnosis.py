@@ -20,6 +20,7 @@ from samerun._driver.replay.constants import Constant
 from samerun._driver.replay.experiment import Experiment
 
 _MOST_AMENDED = 16
+_MOST_SHOWN = 3
 _TOPICS: dict[str, Topic] = {"inputs": "input", "model": "model", "loss": "loss", "after": "loss"}
 
 
@@ -95,6 +96,8 @@ class Diagnosis:
         if not self.plan.same_layout:
             if paired := self._in_pairs():
                 return Remedy(paired, is_a_cause=False)
+            if _permutes_rows(self.traced):
+                raise Unproven(f"{alignment.contradicted}, through a permutation of its rows that cannot be made alike")
             uniform = self.plan.dealt("uniform")
             if self.turn in uniform.still:
                 raise Unproven(str(alignment.contradicted))
@@ -193,9 +196,10 @@ class Diagnosis:
         if all(pair.call.phase == "loss" for pair in pairs) and constant_scale(self.found):
             return None
         gaps = {gap.at or gap.what: gap for gap in map(self._gap, pairs[::-1])}
-        self.found.causes = [dataclasses.replace(gap, confirmed=not step.gradients_differ) for gap in gaps.values()][
-            ::-1
-        ][:3]
+        confirmed = not step.gradients_differ and len(gaps) <= _MOST_SHOWN
+        self.found.causes = [dataclasses.replace(gap, confirmed=confirmed) for gap in reversed(gaps.values())][
+            :_MOST_SHOWN
+        ]
         return Remedy(changes={"amended": amended})
 
     def _gap(self, pair: Constant) -> Gap:
@@ -269,6 +273,16 @@ class Diagnosis:
             flat = self.experiment.until(self.turn, "ruling out the noise", flat_noise=True)
             if all(step.index != self.turn for step in flat.differing):
                 raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
+
+
+def _permutes_rows(trial: Trial) -> bool:
+    """That cannot be the same draw for batches of other sizes."""
+    for site, theirs in trial.lead[0].draws.items():
+        own = trial.candidate[0].draws.get(site)
+        lengths = [{shape[0] for shape in side.shapes if shape[2:] == shape[:1]} for side in (theirs, own) if side]
+        if theirs.kind == "permutation" and len(lengths) == 2 and all(lengths) and lengths[0] != lengths[1]:
+            return True
+    return False
 
 
 def _is_near(caller: str, parted: str) -> bool:

@@ -267,9 +267,14 @@ class Experiment:
             last = first.index if is_plain else max(suspects)
             if (tries := tries + 1) > _MOST_RETRIES:
                 raise Unproven(_DOES_NOT_REPEAT)
-            # What is small enough to be a ReLU that flipped might otherwise be another one in each try.
-            changes = {"perturbation": _JITTER * tries, **({} if _is_large(first) else {"smooth": True})}
-            traced = self.until(last, "tracing the difference", None, traced_turn=first.index, **changes)
+            changes = {"perturbation": _JITTER * tries, "traced_turn": first.index}
+            traced = self.until(last, "tracing the difference", None, **changes)
+            repeated = next((step for step in traced.differing if step.index == first.index), None)
+            if repeated and _is_off_alike(first, repeated):
+                return traced
+            # Another ReLU may flip in each try. Rounding them off could hide a fault, so that comes second.
+            if repeated and not (_is_large(first) or self.changes.get("smooth")):
+                traced = self.until(last, "tracing the difference", None, smooth=True, **changes)
             again = {step.index for step in traced.differing}
             if first.index in again and (is_plain or len(trial.differing) * chance**tries < _CHANCE or tries > 2):
                 return traced
@@ -314,6 +319,13 @@ def _with_gradients(trial: Trial) -> list[ReplayedStep]:
 
 def _is_large(step: ReplayedStep) -> bool:
     return not max(relative(step.gradients), abs((step.unclipped_ratio or 1) - 1)) <= LARGEST_FLIP
+
+
+def _is_off_alike(one: ReplayedStep, other: ReplayedStep) -> bool:
+    """In every tensor. A flip's size is chance, and a fault's hardly changes with the weights."""
+    errors = {tensor.name: tensor.error for tensor in other.gradients}
+    slack = 0.05 * max(tensor.error for tensor in one.gradients)
+    return all(abs(tensor.error - errors.get(tensor.name, 0.0)) <= slack for tensor in one.gradients)
 
 
 def _cut(ranges: list[tuple[int, int]], last: int) -> list[tuple[int, int]]:

@@ -38,6 +38,10 @@ def wrap(text: str, width: int) -> list[str]:
     """Break at spaces. Paths and short code spans stay whole, so that they can be copied."""
     lines: list[str] = []
     for paragraph in visible(text).rstrip().split("\n"):
+        if paragraph.startswith("  "):
+            # As in a traceback.
+            lines.append(paragraph.rstrip(" "))
+            continue
         line = ""
         for word in (word.replace("\0", " ") for word in _WORD.findall(_CODE_SPAN.sub(_tied, paragraph))):
             if line and cell_len(line + word) > width:

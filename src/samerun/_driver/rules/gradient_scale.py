@@ -56,9 +56,9 @@ def check(runs: Runs) -> Outcomes:
         severity="note" if compensated else "error",
         location=loss_location(runs),
         label="is scaled differently from the reference's",
-        tried=replay.behind is not None and replay.behind.status == "equal",
+        tried=not compensated and replay.behind is not None and replay.behind.status == "equal",
         evidence={**evidence, "layers": layers(step.gradients)},
-        fix=_fix(runs.candidate, ratio, replay.loss_in),
+        fix=_fix(runs.candidate, ratio, replay.loss_in) + ", and then use the reference's learning rate" * compensated,
     )
 
 

@@ -1,15 +1,17 @@
-"""Updates are computed, and then rounded away or overwritten.
+"""Updates are computed, and then rounded away, overwritten or skipped.
 
 Why it matters: bfloat16 keeps 8 bits, so a step below 1/256 of a weight leaves it where it was.
 Usual cause: weights stored in 16 bits (`model.bfloat16()`, `XLA_USE_BF16`), or restored after each step; a sharded
-optimizer whose tensors are sent from the wrong rank.
-Not reported: steps at a learning rate near zero; autocast, which keeps weights in float32; frozen parameters.
+optimizer whose tensors are sent from the wrong rank; an overflow in float16 that no loss scale cures.
+Not reported: steps at a learning rate near zero; autocast, which keeps weights in float32; frozen parameters; a
+few steps that a `GradScaler` skips.
 """
 
 import itertools
 import statistics
 
 from samerun._core.findings import Finding
+from samerun._core.record import schema
 from samerun._driver.evidence.schedules import Course, courses
 from samerun._driver.records.run import Runs
 from samerun._driver.rules._kit import Outcomes, listed
@@ -25,6 +27,8 @@ EXPLAINS = (
     "schedule-horizon",
 )
 _SIXTEEN_BITS = ("bfloat16", "float16")
+# Each skipped step halves the scale, which begins at 2**16, and is later only a few halvings too large.
+_FIRST_SEARCH, _LATER_SEARCH = 20, 10
 
 
 def check(runs: Runs) -> Outcomes:
@@ -40,6 +44,9 @@ def check(runs: Runs) -> Outcomes:
         )
     references = courses(runs.reference) if runs.reference else []
     for own, theirs in itertools.zip_longest(courses(runs.candidate), references):
+        if own is not None and (stuck := _overflowing(own, theirs)):
+            yield stuck
+            continue
         if own is None or (share := _changed(own)) is None:
             continue
         trusted = _changed(theirs) if theirs else None
@@ -70,6 +77,31 @@ def check(runs: Runs) -> Outcomes:
             )
 
 
+def _skipped_in_a_row(course: Course | None) -> list[schema.Step]:
+    """The longest stretch, unless it is a scaler's search for its first scale."""
+    steps = course.run.first.steps_of(course.optimizer.id) if course else []
+    stretches = [list(group) for skipped, group in itertools.groupby(steps, lambda step: step.skipped) if skipped]
+    long = [one for one in stretches if len(one) >= (_FIRST_SEARCH if one[0] is steps[0] else _LATER_SEARCH)]
+    return max(long, key=len, default=[])
+
+
+def _overflowing(own: Course, theirs: Course | None) -> Finding | None:
+    sides = [(side, course, _skipped_in_a_row(course)) for side, course in (("candidate", own), ("reference", theirs))]
+    stuck = [(side, course, steps) for side, course, steps in sides if course and steps]
+    if not stuck:
+        return None
+    side, course, steps = stuck[0]
+    first, last = steps[0].count + 1, steps[-1].count + 1
+    return Finding(
+        "lost-updates",
+        f"the {side}'s GradScaler skips {last - first + 1:,} steps in a row, from step {first:,} on",
+        location=course.run.first.location(course.optimizer.step_site, course.optimizer.site),
+        label="changes no weight while the gradient overflows",
+        evidence={"reference": "has the same fault"} if len(stuck) > 1 else {},
+        fix="find what overflows in float16, and compute it in float32; or use bfloat16",
+    )
+
+
 def _never_arrive(runs: Runs) -> list[str]:
     step = runs.replay.first_difference if runs.replay else None
     if step is None or step.gradients_differ:
@@ -80,9 +112,8 @@ def _never_arrive(runs: Runs) -> list[str]:
 
 
 def _changed(course: Course) -> float | None:
-    shares = [
-        s.changed for s, rate in zip(course.steps, course.shape, strict=True) if s.changed is not None and rate > 0.3
-    ]
+    steps = (step for step, rate in zip(course.steps, course.shape, strict=True) if rate > 0.3 and not step.skipped)
+    shares = [step.changed for step in steps if step.changed is not None]
     # A schedule inside the optimizer may be near zero at either end, so the best steps speak.
     return statistics.quantiles(shares, n=4)[2] if len(shares) >= 2 else None
 
