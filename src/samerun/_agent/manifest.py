@@ -148,6 +148,7 @@ _BY_LAYER = {
     Layer.REMEDY: "remedies",
     Layer.PRECISION: "emulated precision",
     Layer.STAND_IN: "stand-in for GPUs",
+    Layer.MODEL_SIZE: "sizing of models",
     Layer.SANDBOX: "sandbox",
 }
 

@@ -30,6 +30,7 @@ class Layer(enum.IntEnum):
     REMEDY = enum.auto()
     PRECISION = enum.auto()
     STAND_IN = enum.auto()
+    MODEL_SIZE = enum.auto()
     SANDBOX = enum.auto()
 
 
