@@ -103,3 +103,8 @@ def _install_with_torch(job: Job) -> None:
         from samerun._agent import large_group
 
         large_group.install(job.large_group)
+    if job.model_size:
+        from samerun._agent import model_size
+
+        with together():
+            model_size.install(job.model_size)

@@ -120,6 +120,31 @@ class LargeGroup:
 
 
 @dataclass(frozen=True)
+class Shrink:
+    narrow: bool = True
+    shallow: bool = True
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The machine's `total` bytes are for about so many `processes`: this run's, and those in the folders `beside`."""
+
+    total: int
+    processes: int
+    beside: tuple[str, ...] = ()
+    has_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """The notes of `_core.model_size` are left in `folder`."""
+
+    folder: str
+    shrink: Shrink | None = None
+    memory: Memory | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     """`_agent.start` installs the parts that are set, in this order."""
 
@@ -143,6 +168,7 @@ class Job:
     # The file with the replay's `Instructions`.
     replay: str | None = None
     large_group: LargeGroup | None = None
+    model_size: ModelSize | None = None
 
     def __or__(self, other: "Job") -> "Job":
         return dataclasses.replace(self, **other.parts())

@@ -57,6 +57,7 @@ class Settings:
     repro: _Place | None = None
     resume_at: _Positive | None = None
     keep: _Place | None = None
+    shrink: _Switch = False
 
 
 # A value that is given is never None.

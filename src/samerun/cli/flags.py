@@ -63,6 +63,13 @@ class RunFlags:
     replay_steps: Annotated[
         int | None, Parameter(help=f"The fewest steps of each optimizer to replay. Default: {Settings.replay_steps}.")
     ] = None
+    shrink: Annotated[
+        bool | None,
+        Parameter(
+            negative="--no-shrink",
+            help="Build transformers, diffusers and timm models narrow and shallow, and download no weights.",
+        ),
+    ] = None
     scratch: Annotated[Path | None, Parameter(help="The folder for temporary files.")] = None
 
 

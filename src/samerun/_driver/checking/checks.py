@@ -12,7 +12,7 @@ from samerun._core.findings import Result
 from samerun._core.secrets import Secrets
 from samerun._driver import rules
 from samerun._driver.accepting import apply_accepted
-from samerun._driver.checking import devices
+from samerun._driver.checking import devices, shrinking
 from samerun._driver.checking.coverage import doubted
 from samerun._driver.checking.devices import require_replaceable
 from samerun._driver.checking.failures import STAND_IN_LIMITS, failure
@@ -153,6 +153,8 @@ def _judge(
     result = conclude(runs, commands, notices)
     if any(OWN_REPLAY in row.reason for row in result.coverage):
         result = dataclasses.replace(result, notices=(*result.notices, *workspace.own_failures[-1:]))
+    if workspace.shrink:
+        result = shrinking.with_what_was_shrunk(result, workspace.shrink, [side.folder for side in sides])
     return result, runs
 
 

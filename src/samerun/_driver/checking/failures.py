@@ -5,6 +5,7 @@ import re
 import signal
 
 from samerun._core.errors import SamerunError
+from samerun._driver.checking import shrinking
 from samerun._driver.checking.observing import Observed
 from samerun._driver.evidence import hooks
 from samerun._driver.evidence.endings import first_failure, whereabouts
@@ -133,6 +134,7 @@ def _crash(side: str, observed: Observed) -> str:
     who = f"rank {rank}" if len(codes) > 1 or observed.run.world > 1 else "it"
     what = f"{who} {_cause(stream, codes[index or 0] if by_rank or stream is None else None)}"
     hints = [explain_missing_device(detail), _REFUSED_WRITE if _REFUSAL.search(detail) else None]
+    hints.append(shrinking.hint(observed.folder))
     return "\n\n".join(filter(None, [f"{side} failed: {what}.", detail.rstrip(), *hints]))
 
 

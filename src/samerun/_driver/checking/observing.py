@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samerun._core.errors import SamerunError
-from samerun._core.jobs import Job, Recording, Skim
+from samerun._core.jobs import Job, Memory, ModelSize, Recording, Skim
 from samerun._core.launch.python_target import python_target
+from samerun._core.model_size import Refusal, left_in
 from samerun._core.record import schema
+from samerun._driver.checking import shrinking
+from samerun._driver.launch.memory import machine_memory
 from samerun._driver.launch.process_count import asked_processes
+from samerun._driver.launch.ranks import has_gpu
 from samerun._driver.launch.waiting import Watch, wait_for
 from samerun._driver.launch.workspace import GPU_INQUIRY, GPU_REQUEST, Setup, Workspace, wanted_gpus
 from samerun._driver.records.reader import read_run, record_files
@@ -43,12 +47,12 @@ def observe(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
     # Only a command that samerun launches is known to take its port from the environment, and even it may not.
     workspace.ports_clash |= any(setup.command.processes is None or _sets_its_port(setup) for setup in setups)
     if workspace.gpu_request is None:
-        sides = _run(workspace, setups)
+        sides = _run_fitting(workspace, setups)
         if sides and not any(map(_gave_up_on_gpus, sides)):
             return sides
         workspace.gpu_request = workspace.gpu_request or ""
     workspace.gpus = {**_wanted(setups), **workspace.gpus}
-    return _run(workspace, [dataclasses.replace(setup, gpus=workspace.gpus[setup.name]) for setup in setups])
+    return _run_fitting(workspace, [dataclasses.replace(setup, gpus=workspace.gpus[setup.name]) for setup in setups])
 
 
 def _wanted(setups: Sequence[Setup]) -> dict[str, int]:
@@ -76,6 +80,48 @@ def _gave_up_on_gpus(observed: Observed) -> bool:
     return not (observed.run.trained or observed.watch.hung) and (observed.folder / GPU_INQUIRY).exists()
 
 
+class _Crowded(Exception):
+    """The sides' models fit the memory, but not both at once."""
+
+
+def _run_fitting(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
+    """Again if the sides must take turns, or if the script does not bear all of the shrinking."""
+    try:
+        sides = _run(workspace, setups)
+    except _Crowded:
+        workspace.is_crowded = True
+        return _run_fitting(workspace, setups)
+    # Sides that are compared must be shrunk alike, so the way is settled by the first two.
+    if workspace.shrink and len(sides) > 1 and not workspace.is_shrink_settled:
+        crashed = [side.watch for side in sides if side.failed and not side.run.trained]
+        output = "\n".join(one.running.output(i, 200) for one in crashed for i in range(len(one.exit_codes)))
+        if how := shrinking.gentler(workspace.shrink, output):
+            workspace.shrink = how
+            return _run_fitting(workspace, setups)
+        workspace.is_shrink_settled = all(side.run.trained for side in sides)
+    return sides
+
+
+def _require_sizes(workspace: Workspace, setups: Sequence[Setup], watches: Sequence[Watch]) -> None:
+    for setup, watch in zip(setups, watches, strict=False):
+        folder = watch.record.parent
+        if refusals := left_in(folder, Refusal):
+            for other in watches:
+                other.finish()
+            refusal = min(refusals, key=lambda one: one.is_crowded)
+            raise _Crowded if refusal.is_crowded else shrinking.refused(setup, refusal, workspace.shrink)
+        if workspace.shrink and any(status.steps for status in watch.statuses) and not shrinking.shrunk_in(folder):
+            raise shrinking.nothing_to_shrink(setup, folder)
+
+
+def _model_size(workspace: Workspace, setup: Setup, folders: dict[str, Path], setups: Sequence[Setup]) -> ModelSize:
+    at_once = setups if workspace.side_by_side else [setup]
+    processes = sum(len(one.command.ranks or ()) or wanted_gpus(one.command) or 1 for one in at_once)
+    beside = tuple(str(folders[one.name]) for one in at_once if one is not setup)
+    memory = Memory(machine_memory(), processes, beside, has_gpu())
+    return ModelSize(str(folders[setup.name]), workspace.shrink, memory)
+
+
 def _run(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
     """It ends at once if a side asks for a GPU while the stand-in is off, and then gives nothing."""
     watches: list[Watch] = []
@@ -83,18 +129,21 @@ def _run(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
 
     def tick() -> bool:
         _show(workspace, setups, watches)
+        _require_sizes(workspace, setups, watches)
         files = (watch.record.parent / GPU_REQUEST for watch in watches if was_off)
         if file := next(filter(Path.exists, files), None):
             workspace.gpu_request = _described(json.loads(file.read_text()))
         return bool(file or (not all(watch.over for watch in watches) and workspace.must_stop()))
 
+    folders = {setup.name: workspace.new_folder(setup.name) for setup in setups}
     for setup in setups:
-        folder = workspace.new_folder(setup.name)
+        folder = folders[setup.name]
         record, diagnostics = folder / "record", folder / "diagnostics"
         record.mkdir()
         diagnostics.mkdir()
         recording = Recording(str(record), checking=True, diagnostics=str(diagnostics))
-        job = Job(recording=recording, skim=_skim(workspace.settings, setup, folder))
+        sized = _model_size(workspace, setup, folders, setups)
+        job = Job(recording=recording, skim=_skim(workspace.settings, setup, folder), model_size=sized)
         running = workspace.start(setup, job, folder)
         watches.append(Watch(running, record, diagnostics, workspace.settings.timeout))
         if (not workspace.side_by_side or setup is setups[-1]) and not wait_for(watches, tick):

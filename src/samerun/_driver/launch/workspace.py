@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun._core.errors import SamerunError
-from samerun._core.jobs import Job, LargeGroup, Sandbox, StandIn
+from samerun._core.jobs import Job, LargeGroup, ModelSize, Sandbox, Shrink, StandIn
 from samerun._driver.launch import Command, Launcher, Running, overlays
 from samerun._driver.launch.placeholders import expand_template
 from samerun._driver.launch.process_count import asked_processes
@@ -56,6 +56,10 @@ class Workspace:
         self.cut_short = ""
         self.progress: Progress = progress or (lambda text, share: None)
         self.ports_clash = False
+        # Set once the two sides' models have been found not to fit the memory together.
+        self.is_crowded = False
+        self.shrink = Shrink() if settings.shrink else None
+        self.is_shrink_settled = False
         # Of passes that samerun itself broke, each with its traceback.
         self.own_failures: list[str] = []
         # Set once a script has needed the stand-in: what it asked for and where, if that is known.
@@ -83,8 +87,8 @@ class Workspace:
 
     @property
     def side_by_side(self) -> bool:
-        """Two runs at once would compete for a GPU's memory, or for a port that the script has written into it."""
-        return not (self.ports_clash or has_gpu())
+        """Two runs at once would compete for memory, or for a port that the script has written into it."""
+        return not (self.ports_clash or self.is_crowded or has_gpu())
 
     def must_stop(self) -> str:
         """Why no more is to be run, if so. Whoever asks then leaves its work out."""
@@ -127,6 +131,7 @@ class Workspace:
             runs_eagerly=True,
             keeps_process_groups=True,
             large_group=LargeGroup(list(command.ranks), str(folder)) if command.ranks else None,
+            model_size=ModelSize(str(folder), self.shrink) if self.shrink else None,
         )
         running = self._launcher.start(command, around | setup.job | job, logs=folder / "logs", adopts=True)
         self._started.append((running, overlay))
