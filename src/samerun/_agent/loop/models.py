@@ -258,7 +258,7 @@ def _absorb_parts(known: _Known, model: Model) -> None:
 
 
 def _born(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_dynamo_compiling():
+    if not is_dynamo_compiling() and not thread.sketching:
         _births[module] = _Birth(next(_order), user_stack(skip_constructors_of=module), {}, thread.replica)
         _born_so_far[0] = _births[module].order + 1
     return call(module, *args, **kwargs)

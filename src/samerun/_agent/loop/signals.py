@@ -58,6 +58,8 @@ class _Thread(threading.local):
     module_depth = 0
     fetch: Any = None
     drawing = False
+    # While samerun builds a model for its own use, which must not count among the script's.
+    sketching = False
 
     def __init__(self) -> None:
         self.replica = getattr(threading.current_thread(), _INHERITED, None)
