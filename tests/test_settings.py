@@ -28,6 +28,7 @@ diff = true
 repro = "repro.py"
 resume-at = 10
 keep = "records"
+shrink = true
 """
 
 

@@ -177,7 +177,7 @@ def _plain(kind: Any, config: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _made_up(build: Call, name: Any, source: str, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     """What the checkpoint would hold. The library initialises the rest, such as a new head, as it always does."""
-    with weights.apart(), memory.sizing.entered(), torch.device("cpu"):
+    with weights.sketching("cpu"):
         model = build()
         heads = _stored_heads(model, name, kwargs)
     prefix = f"{model.base_model_prefix}." if model.base_model is not model else ""

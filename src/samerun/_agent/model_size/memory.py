@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from samerun._agent.loop import steps
-from samerun._agent.loop.signals import position
+from samerun._agent.loop.signals import position, thread
 from samerun._agent.model_size import building, weights
 from samerun._core.jobs import Memory
 from samerun._core.model_size import Claim, leave, left_in
@@ -29,11 +29,10 @@ _PATIENCE_SECONDS = 20
 _STATES = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "RMSprop": 1}
 
 _models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
-sizing = building.Nesting()
 
 
 def is_watched() -> bool:
-    return building.job.memory is not None and not sizing.is_inside
+    return building.job.memory is not None and not thread.sketching
 
 
 def could_matter(parameters: float) -> bool:
@@ -51,7 +50,7 @@ def require_room(name: str, build: Callable[[], nn.Module], dtype: torch.dtype |
     if not is_watched() or torch.get_default_device().type != "cpu" or _builds_empty():
         return
     try:
-        with sizing.entered(), weights.apart(), torch.device("meta"):
+        with weights.sketching("meta"):
             parameters = list(build().parameters())
     except Exception:
         # The real call shows the script its own error, if it is one.

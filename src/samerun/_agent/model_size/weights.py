@@ -43,6 +43,17 @@ def apart() -> Iterator[None]:
         torch.default_generator.set_state(state)
 
 
+@contextlib.contextmanager
+def sketching(device: str) -> Iterator[None]:
+    """For a model that the script never gets."""
+    before, thread.sketching = thread.sketching, True
+    try:
+        with apart(), torch.device(device):
+            yield
+    finally:
+        thread.sketching = before
+
+
 def make_up(parameters: Iterable[tuple[str, Tensor]], source: str) -> None:
     """Fills freshly initialised parameters. Fixed ones, such as a table of sines, stay."""
     with apart(), torch.no_grad():

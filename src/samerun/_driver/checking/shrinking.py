@@ -14,7 +14,7 @@ from samerun._driver.launch.workspace import Setup
 
 _LIBRARIES = "a transformers, diffusers or timm configuration"
 _LIMITS = (
-    "So the verdict is about the recipe, on a small model. It cannot show what depends on the real weights or size: "
+    "A shrunk model checks the recipe. It cannot show what depends on the real weights or size: "
     "their values, overflow, running out of memory, a wrap policy that goes by size, or what only a later layer gets."
 )
 _WRONG_DEPTH = re.compile(r"IndexError: .*out of range|(?:Key|Attribute)Error: .*(?:layer|block)", re.IGNORECASE)
