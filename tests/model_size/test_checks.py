@@ -201,6 +201,15 @@ def test_a_pretrained_timm_model(check_script):
 
 
 @pytest.mark.thorough
+def test_sizing_a_model_does_not_use_up_its_arguments(check_script):
+    pytest.importorskip("timm")
+    source = script(
+        "model = timm.create_model('test_efficientnet')", SQUARES, "import timm", "torch.randn(12, 3, 32, 32)"
+    )
+    assert check_script(source, replay=False).candidate.steps == 3
+
+
+@pytest.mark.thorough
 def test_a_diffusers_u_net_with_its_text_encoder(check_script, tmp_path):
     pytest.importorskip("diffusers")
     for part, config in {"unet": {"cross_attention_dim": 768}, "text": {"hidden_size": 768}}.items():
@@ -215,3 +224,16 @@ text = CLIPTextModel.from_pretrained("sd", subfolder="text").requires_grad_(Fals
     result = check_script(script(build, loss, imports, "torch.randn(12, 4, 16, 16)"), shrink=True)
     assert_same(result)
     assert "cross_attention_dim 768 to 32" in " ".join(result.notices)
+
+
+@pytest.mark.thorough
+def test_a_hub_name_needs_only_its_configuration_and_revisions_differ(check_script, tmp_path):
+    cache = tmp_path / "cache" / "models--someone--big"
+    for revision, commit in {"main": "a" * 40, "v2": "b" * 40}.items():
+        for file, text in {f"refs/{revision}": commit, f"snapshots/{commit}/config.json": json.dumps(LLAMA)}.items():
+            (cache / file).parent.mkdir(parents=True, exist_ok=True)
+            (cache / file).write_text(text)
+    options = "revision=sys.argv[1], cache_dir='cache', local_files_only=True, dtype=torch.float32"
+    source = script(f"model = AutoModelForCausalLM.from_pretrained('someone/big', {options})")
+    finding = assert_names(check_two(check_script, source, "main", "v2"), "init-mismatch", "from_pretrained")
+    assert finding.evidence == {"reference": "someone/big", "candidate": "someone/big@v2"}

@@ -1,13 +1,14 @@
 """What the libraries' hooks share: seeing a model being built, and telling samerun's process about it."""
 
 import contextlib
+import copy
 import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from samerun._agent.hooks.intercept import Call, Handler, Layer, intercept, resolve
 from samerun._agent.user_code import Frame, user_stack
@@ -55,6 +56,17 @@ def around_constructors(base: str, handler_for: Callable[[type], Handler]) -> No
         return object.__new__(kind)
 
     intercept(f"{base}.__new__", Layer.MODEL_SIZE, new)
+
+
+def on_copies(build: Call, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    """For building a model once more. A constructor may use up its arguments, or initialise a part that it is given."""
+
+    def again() -> Any:
+        if any(isinstance(value, nn.Module | Tensor) for value in (*args, *kwargs.values())):
+            raise ValueError("a part that exists already is not copied")
+        return build(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+
+    return again
 
 
 def where() -> Frame:

@@ -1,6 +1,5 @@
 """diffusers: a model's configuration is the arguments of its constructor."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Mapping
@@ -33,7 +32,7 @@ def _constructor(kind: Any) -> Handler:
         if changed := _smaller(kind, given := dict(zip(names, args, strict=False)) | kwargs):
             args, kwargs = (), given | {name: new for name, (_, new) in changed.items()}
         with _building.entered():
-            memory.require_room(kind.__name__, lambda: kind(*args, **kwargs))
+            memory.require_room(kind.__name__, building.on_copies(kind, *args, **kwargs))
             call(model, *args, **kwargs)
         memory.hold(model)
         building.note(kind.__name__, model, changed)
@@ -54,7 +53,7 @@ def _from_pretrained(call: Call, kind: Any, /, *args: Any, **kwargs: Any) -> Any
     is_quantized = config.get("quantization_config") or kwargs.get("quantization_config")
     if changed and is_quantized:
         building.refuse(f"{name} cannot be shrunk, since it is quantized. Check it without quantization.")
-    build = functools.partial(kind.from_config, config | {key: new for key, (_, new) in changed.items()})
+    build = building.on_copies(kind.from_config, config | {key: new for key, (_, new) in changed.items()})
     dtype = memory.floating(kwargs.get("dtype")) or memory.floating(kwargs.get("torch_dtype"))
     source = weights.source_of(name, kwargs.get("subfolder"), kwargs.get("revision"), kwargs.get("variant"))
     with _building.entered():

@@ -1,6 +1,7 @@
 """timm: every model goes through one builder, with its sizes as arguments or in a dataclass."""
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
@@ -14,9 +15,15 @@ _building = building.Nesting()
 def _build(call: Call, /, model_cls: Any, variant: str, pretrained: bool, *args: Any, **kwargs: Any) -> Any:
     if _building.is_inside:
         return call(model_cls, variant, pretrained, *args, **kwargs)
-    changed = _shrink(model_cls, kwargs)
+    plain = functools.partial(call, model_cls, variant, False)
     with _building.entered():
-        memory.require_room(variant, lambda: call(model_cls, variant, False, *args, **kwargs))
+        smaller = dict(kwargs)
+        changed = _shrink(model_cls, smaller)
+        if changed and _can_be_built(building.on_copies(plain, *args, **smaller)):
+            kwargs = smaller
+        else:
+            changed = {}
+        memory.require_room(variant, building.on_copies(plain, *args, **kwargs))
         if changed:
             with _making_up.entered():
                 model = call(model_cls, variant, pretrained, *args, **kwargs)
@@ -25,6 +32,16 @@ def _build(call: Call, /, model_cls: Any, variant: str, pretrained: bool, *args:
     memory.hold(model)
     building.note(model_cls.__name__, model, changed, _source(model.pretrained_cfg) if pretrained else "")
     return model
+
+
+def _can_be_built(build: Call) -> bool:
+    """Some families derive their stages from the depth, and bear no other."""
+    try:
+        with weights.sketching("cpu"):
+            build()
+    except Exception:
+        return False
+    return True
 
 
 def _shrink(kind: Any, kwargs: dict[str, Any]) -> dict[str, list[Any]]:

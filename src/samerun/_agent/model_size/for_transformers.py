@@ -87,7 +87,7 @@ def _constructor(kind: type) -> Handler:
         changed = _shrink(config)
         with _building.entered():
             if memory.is_watched() and memory.could_matter(_rough_count(config)):
-                memory.require_room(type(model).__name__, lambda: kind(*copy.deepcopy(args), **copy.deepcopy(kwargs)))
+                memory.require_room(type(model).__name__, building.on_copies(kind, *args, **kwargs))
             call(model, *args, **kwargs)
         memory.hold(model)
         building.note(type(model).__name__, model, changed)
@@ -98,6 +98,8 @@ def _constructor(kind: type) -> Handler:
 def _from_pretrained(call: Call, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
     if not isinstance(name, str | os.PathLike) or not (building.job.shrink or memory.is_watched()):
+        return call(kind, *args, **kwargs)
+    if kwargs.get("config") is None and weights.is_folder(name) and not _file(name, kwargs).exists():
         return call(kind, *args, **kwargs)
     try:
         config, rest = _configuration(kind, name, kwargs)
@@ -117,7 +119,8 @@ def _from_pretrained(call: Call, kind: Any, /, *args: Any, **kwargs: Any) -> Any
         if building.is_a_librarys(kind) and memory.could_matter(_rough_count(config)) and _is_whole(config, kwargs):
             asked = memory.floating(kwargs.get("dtype")) or memory.floating(kwargs.get("torch_dtype"))
             # Where the type is only in the weights' files, it is at least this wide.
-            memory.require_room(kind.__name__, build, asked or memory.floating(_stored_type(config)) or torch.float16)
+            dtype = asked or memory.floating(_stored_type(config)) or torch.float16
+            memory.require_room(kind.__name__, building.on_copies(_plain, kind, config, *args[1:], **own), dtype)
         if changed:
             state = _made_up(build, name, source, kwargs)
             loaded = call(kind, None, *args[1:], **{**rest, "config": config, "state_dict": state})
@@ -160,10 +163,14 @@ def _configuration(kind: Any, name: Any, kwargs: dict[str, Any]) -> tuple[Any, d
     return config, rest
 
 
+def _file(name: Any, kwargs: dict[str, Any]) -> Path:
+    return Path(name, kwargs.get("subfolder") or "", "config.json")
+
+
 def _was_saved_shrunk(name: Any, kwargs: dict[str, Any]) -> bool:
     """A checkpoint of this very run, whose weights are then loaded for real."""
     with contextlib.suppress(OSError):
-        return f'"{_MARK}"'.encode() in Path(name, kwargs.get("subfolder") or "", "config.json").read_bytes()
+        return f'"{_MARK}"'.encode() in _file(name, kwargs).read_bytes()
     return False
 
 

@@ -105,7 +105,7 @@ def _narrow(values: Mapping[str, Any], width: Any) -> dict[str, Any]:
 
 
 def _rotary(rope: dict[str, Any], frequencies: int) -> dict[str, Any]:
-    new = {name: rope[name][:frequencies] for name in ("short_factor", "long_factor") if name in rope}
+    new: dict[str, Any] = {name: rope[name][:frequencies] for name in ("short_factor", "long_factor") if name in rope}
     if sections := rope.get("mrope_section"):
         new["mrope_section"] = [frequencies - len(sections) + 1] + [1] * (len(sections) - 1)
     return rope | new
