@@ -112,6 +112,19 @@ def test_the_stored_type_is_kept(check_script, folder):
 
 
 @pytest.mark.thorough
+def test_layers_are_sharded_by_their_class(check_script, folder):
+    sharding = """
+from torch.distributed.fsdp import fully_shard
+layers = [part for part in model.modules() if type(part).__name__ in model._no_split_modules]
+assert len(layers) == 2
+for part in [*layers, model]:
+    fully_shard(part, mesh=dist.init_device_mesh("cpu", (world,)))
+"""
+    source = script(LOADS + sharding).replace("nn.parallel.DistributedDataParallel(model.train())", "model.train()")
+    assert_same(check_script(source, folder("big"), shrink=True))
+
+
+@pytest.mark.thorough
 def test_a_fault_is_still_found(check_script, folder):
     result = check_script(script(loss="wrapped(x, labels=x).loss / world"), folder("big"), shrink=True)
     assert alarms(result) == ["gradient-scale"]

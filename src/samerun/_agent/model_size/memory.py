@@ -80,8 +80,10 @@ def _held() -> Iterator[Tensor]:
 def _in_memory(tensors: Iterable[Tensor | None]) -> Iterator[Tensor]:
     for tensor in tensors:
         part = local(tensor) if tensor is not None and is_distributed(tensor) else tensor
+        if part is None or not has_memory(part) or part.device.type not in ("cpu", "cuda"):
+            continue
         # The stand-in's GPUs are in this memory too, which the storage shows.
-        if part is not None and has_memory(part) and part.untyped_storage().device.type == "cpu":
+        if part.untyped_storage().device.type == "cpu":
             yield part
 
 
