@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from samerun._agent.frameworks.base import Framework, Gpus
 from samerun._agent.hooks.intercept import Call, Layer, intercept
+from samerun._core.errors import SamerunError
 
 _SET_DEVICE = "accelerate.state:PartialState.set_device"
 # They write files or are turned off elsewhere. They stay, since scripts call `accelerator.get_tracker(...)` on them.
@@ -33,6 +34,7 @@ class Accelerate(Framework):
         return getattr(loader, "base_dataloader", loader), is_dispatched
 
     def stand_in(self, gpus: Gpus) -> None:
+        intercept("accelerate.state:AcceleratorState.__init__", Layer.STAND_IN, functools.partial(_shard, gpus))
         if gpus.is_on():
             # On GPUs, the processes of a launcher would form a group unasked.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
@@ -46,6 +48,21 @@ def _choose_device(gpus: Gpus, call: Call, state: Any) -> None:
     call(state)
     if state.device.type == "cpu":
         state.device = gpus.own_device(state._shared_state.get("local_process_index", 0))
+
+
+def _shard(gpus: Gpus, call: Call, state: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Its CPU path would quietly take DDP in the place of FSDP or DeepSpeed."""
+    call(state, *args, **kwargs)
+    is_on_cpu = kwargs.get("cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    if not kwargs.get("_from_accelerator") or (is_on_cpu and not gpus.is_on()):
+        return
+    if kwargs.get("deepspeed_plugin") and gpus.is_on():
+        raise SamerunError("the GPU stand-in cannot run DeepSpeed under Accelerate: turn it off, or check on GPUs")
+    kinds, plugin = type(state.distributed_type), kwargs.get("fsdp_plugin")
+    if plugin is not None and state.distributed_type == kinds.MULTI_CPU and gpus.ask("Accelerate's FSDP"):
+        state.distributed_type, state.fsdp_plugin = kinds.FSDP, plugin
+        if state.mixed_precision != "no":
+            plugin.set_mixed_precision(state.mixed_precision)
 
 
 def _filter_trackers(call: Call, *args: Any, **kwargs: Any) -> Any:
