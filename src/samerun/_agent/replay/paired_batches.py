@@ -5,6 +5,7 @@ pickled, since a data set may return anything. The files never leave the check's
 """
 
 import collections
+import functools
 import json
 import pickle
 import weakref
@@ -32,7 +33,7 @@ from samerun._agent.replay import (
     stage,
 )
 from samerun._agent.replay.current_samples import OneSample, making
-from samerun._agent.replay.pickled_samples import pickled
+from samerun._agent.replay.pickled_samples import in_place_of, pickled
 from samerun._agent.skim.session import is_near
 from samerun._agent.user_code import Stack
 from samerun._core.replay import Sample, Sampled
@@ -204,9 +205,10 @@ class _Dealer(Collation):
             described = zip(ids, map(of_sample, samples), strict=True)
             stage.report.samples += [Sample(reading.loader, *pair, is_indexed) for pair in described]
         if ids and is_near() and stage.told.substitute:
-            offers = zip(ids, samples, strict=True)
-            theirs = [saved_bytes.for_sample("sample", sample, lambda own=own: pickled(own)) for sample, own in offers]
-            samples, ids = (samples, []) if None in theirs else (list(map(pickle.loads, theirs)), ids)  # type: ignore[arg-type]
+            own = list(map(pickled, samples))
+            offers = zip(ids, own, strict=True)
+            theirs = [saved_bytes.for_sample("sample", sample, functools.partial(bytes, one)) for sample, one in offers]
+            samples, ids = (samples, []) if None in theirs else (list(map(in_place_of, own, theirs)), ids)  # type: ignore[arg-type]
         elif not is_indexed:
             ids = []
         fetch.notes["ids"] = ids
