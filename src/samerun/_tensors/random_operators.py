@@ -15,9 +15,10 @@ class Family(NamedTuple):
 
 
 _PLAIN_DROPOUT = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+_RECURRENT = "lstm gru rnn_tanh rnn_relu"
 _TORCH = (
     Family("dropout", "torch.nn.functional:", f"{_PLAIN_DROPOUT} scaled_dot_product_attention", is_layer=True),
-    Family("dropout", "torch._VF:", "lstm gru rnn_tanh rnn_relu", is_layer=True),
+    Family("dropout", "torch._VF:", _RECURRENT, is_layer=True),
     Family(
         "dropout",
         None,
@@ -71,6 +72,7 @@ PYTHON = {name: kind for kind, names in _PYTHON.items() for name in names.split(
 ALL = frozenset(name for family in _TORCH for name in family.names.split())
 LAYERS = frozenset(name for family in _TORCH if family.is_layer for name in family.names.split())
 PLAIN_DROPOUT = frozenset(_PLAIN_DROPOUT.split())
+RECURRENT = frozenset(_RECURRENT.split())
 NOISE = frozenset(name for name, kind in WRAPPED.values() if kind in ("noise", "choice"))
 # They never read the values of the tensor that they are given.
 OVERWRITING = frozenset(name for name in NOISE if name.endswith("_"))

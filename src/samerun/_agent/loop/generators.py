@@ -48,7 +48,13 @@ def torch_generator(explicit: Any, device: torch.device) -> Any:
         return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
     if device.type == "mps":
         return torch.mps._get_default_mps_generator()
-    return _XLA if device.type == _XLA else torch.default_generator
+    if device.type == _XLA:
+        return _XLA
+    # Other accelerators, such as XPU, list theirs as CUDA does.
+    backend: Any = None if device.type == "cuda" else getattr(torch, device.type, None)
+    if own := getattr(backend, "default_generators", None):
+        return own[backend.current_device() if device.index is None else device.index]
+    return torch.default_generator
 
 
 def state_digest(generator: Any) -> int:

@@ -15,6 +15,8 @@ from samerun._agent.loop.signals import position, thread
 from samerun._agent.recorder.recording import guarded, recorder
 from samerun._agent.user_code import Stack, user_stack
 from samerun._core.record import schema
+from samerun._tensors import random_operators
+from samerun._tensors.keyed import mix
 
 _MOST_PERMUTATIONS = 512
 # A line that draws in a tight loop is told apart by its callers only this many times in a window.
@@ -29,6 +31,8 @@ class _Window:
         self.noted: _Noted = {}
         self.by_line: dict[tuple[Any, int], tuple[int, Stack]] = {}
         self.permutations = 0
+        # By generator: its state when it last seeded cuDNN's, and the draws from that one since.
+        self.recurrent: dict[Any, tuple[int, int]] = {}
 
 
 def _observe(draw: Draw, proceed: Callable[[], Any]) -> Any:
@@ -86,8 +90,21 @@ def _after(event: schema.Draws, draw: Draw, result: Any) -> None:
     event.shape = list(shape)
     if draw.keyed_by is not None:
         event.state, event.seed, event.keyed, event.preview = draw.keyed_by & 0xFFFFFFFF, None, True, ""
+    elif draw.name in random_operators.RECURRENT:
+        _follow_own_state(event, draw.generator)
     if _wants_preview(event) and isinstance(result, Tensor) and result.is_cpu:
         event.preview = event.preview or _preview(draw, result)
+
+
+def _follow_own_state(event: schema.Draws, generator: Any) -> None:
+    """cuDNN's dropout takes one seed from the generator after each seeding, and then goes on without moving it."""
+    known = recorder().state(_Window).recurrent
+    if generators.state_digest(generator) != event.state:
+        known[generator] = event.state, 0
+        return
+    seeded_from, earlier = known.get(generator, (event.state, 0))
+    known[generator] = seeded_from, earlier + 1
+    event.state = mix(seeded_from, earlier + 1) & 0xFFFFFFFF
 
 
 def _wants_preview(event: schema.Draws) -> bool:
