@@ -75,7 +75,8 @@ def from_every_rank(value):
 def _server():
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {_INSIDE: "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "HF_HUB_OFFLINE": "1"}
-    environment = {**os.environ, **variables, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[1])}
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, **variables, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
     server = subprocess.Popen(
         [sys.executable, "-P" if sys.version_info >= (3, 11) else "-s", __file__],
         stdin=subprocess.PIPE,

@@ -2,11 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from standin.isolation import from_every_rank, isolated, join_world, rank
 from torch import nn
 
+from samerun._agent.emulation.gpu import switch
 from samerun._core.jobs import Job, StandIn
 
 JOB = Job(stand_in=StandIn(gpus=2))
@@ -99,3 +101,18 @@ def test_sync_batch_norm_equals_one_whole_batch():
     model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.SyncBatchNorm(2)))
     model(torch.randn(4, 2) + rank()).exp().sum().backward()
     assert torch.equal(*from_every_rank(model.module[1].running_var))
+
+
+@pytest.mark.skipif(dist.is_nccl_available(), reason="it needs PyTorch's refusal to show that NCCL was asked for")
+@isolated(Job(stand_in=StandIn(gpus=8)), ranks=2)
+def test_nccl_is_kept_for_a_world_that_fits_the_real_gpus():
+    switch.present = 2
+    with pytest.raises(RuntimeError, match="doesn't have NCCL built in"):
+        join_world("nccl")
+
+
+@isolated(Job(stand_in=StandIn(gpus=8)), ranks=2)
+def test_nccl_becomes_gloo_for_a_world_with_too_few_real_gpus():
+    switch.present = 1
+    join_world("nccl")
+    assert dist.get_backend() == dist.get_backend(dist.new_group([0, 1], backend="nccl")) == "gloo"

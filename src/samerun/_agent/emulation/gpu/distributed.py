@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def _make_group(signature: inspect.Signature, call: Call, /, *args: Any, **kwarg
     options = signature.bind(*args, **kwargs).arguments
     backend, device = options.get("backend"), options.get("device_id")
     # NCCL needs a GPU for each process. All ranks must decide alike, so none looks at its own index.
-    if switch.present >= switch.gpus:
+    if switch.present >= _most_on_this_machine(options):
         return call(*args, **kwargs)
     if "nccl" in str(backend).lower():
         what = "the nccl backend"
@@ -56,6 +57,14 @@ def _make_group(signature: inspect.Signature, call: Call, /, *args: Any, **kwarg
         return call(*args, **kwargs)
     kept = {name: value for name, value in options.items() if name not in ("device_id", "pg_options")}
     return call(**{**kept, "backend": "gloo"})
+
+
+def _most_on_this_machine(options: dict[str, Any]) -> int:
+    """A command that launches itself is told of more GPUs than it may use, so its world's size is what counts."""
+    if torch.distributed.is_initialized():
+        return min(switch.gpus, torch.distributed.get_world_size())
+    sizes = (str(options.get("world_size")), os.environ.get("WORLD_SIZE", ""))
+    return min(switch.gpus, next((int(size) for size in sizes if size.isdecimal() and int(size)), switch.gpus))
 
 
 def _barrier(call: Call, *args: Any, **kwargs: Any) -> Any:
