@@ -14,6 +14,8 @@ MOST_TRAINED = 40_000
 MOST_EVALUATED = 20_000
 # The draws before this many backward passes are recorded, and permutations for longer.
 MOST_WINDOWS = 48
+# `Status.inside` of a rank that is leaving its process group.
+LEAVING = "destroy_process_group"
 
 
 @dataclass
