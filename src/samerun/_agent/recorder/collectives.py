@@ -63,6 +63,23 @@ def _form_group(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+@guarded
+def _note_leaving(inside: str) -> None:
+    record = recorder()
+    if record.is_open and not record.status.ended and record.status.inside in ("", schema.LEAVING):
+        record.status.inside, record.status.site = inside, record.site(user_stack())
+        record.sync()
+
+
+def _leave_group(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """NCCL waits there for the other ranks. It is not counted, since a rank may leave without it."""
+    _note_leaving(schema.LEAVING)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        _note_leaving("")
+
+
 def _parallel(kind: Any, ranks_of: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Call:
     """`ranks_of` finds the group or mesh in a call that has been made. None is all ranks."""
 
@@ -102,6 +119,7 @@ def install() -> None:
     for name in manifest.COLLECTIVES:
         intercept(f"{c10d}:{name}", Layer.RECORDER, _collective(name))
     intercept(f"{c10d}:init_process_group", Layer.RECORDER, _form_group)
+    intercept(f"{c10d}:destroy_process_group", Layer.RECORDER, _leave_group)
     ddp = "torch.nn.parallel.distributed:DistributedDataParallel"
     intercept(f"{ddp}._sync_module_buffers", Layer.RECORDER, _collective("DDP's broadcast of buffers"))
     parallel: dict[str, Call] = {

@@ -18,6 +18,22 @@ def whereabouts(stream: Stream) -> str:
     return f"was last seen past{_at(stream, status.site).removeprefix(' at') or ' its start'} {after}"
 
 
+def has_queued_in_vain(stream: Stream, run: Run) -> bool:
+    """Whether a rank that never ended had begun a collective or a backward pass which another rank never joined.
+
+    NCCL's calls return at once, as do those with `async_op`. The rank then waits wherever it next needs the result.
+    """
+    if stream.end is not None or stream.status.inside or not stream.status.collectives:
+        return False
+    # A rank that was killed may just have been a little ahead, unless the other one had nothing left to do.
+    others = [other for other in run.replicas if run.hung or (other.end and other.end.how == "finished")]
+    return any(own > theirs for other in others for own, theirs in zip(_begun(stream), _begun(other), strict=True))
+
+
+def _begun(stream: Stream) -> tuple[int, int]:
+    return stream.status.backwards + (stream.status.inside == "backward"), stream.status.collectives
+
+
 def _at(stream: Stream, site: int) -> str:
     location = stream.location(site)
     return f" at {location.file.rpartition('/')[2]}:{location.line}" if location else ""

@@ -7,7 +7,8 @@ Not reported: uneven inputs under `Join`; a rank that fails with an error of its
 """
 
 from samerun._core.findings import Finding, Location
-from samerun._driver.evidence.endings import whereabouts
+from samerun._core.record.schema import LEAVING
+from samerun._driver.evidence.endings import has_queued_in_vain, whereabouts
 from samerun._driver.evidence.epochs import shares_by_loader
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.records.stream import Stream
@@ -37,22 +38,27 @@ def check(runs: Runs) -> Outcomes:
         yield from _planned(run)
         if run.skimmed_to_end and len({stream.status.steps for stream in ranks}) > 1:
             yield Unchecked("the ranks took different numbers of steps while they were skimmed (see --max-samples)")
-    elif all(map(_is_blameless, ranks)) and not run.missing_ranks:
+    elif all(_is_blameless(stream, run) for stream in ranks) and not run.missing_ranks:
         yield from _happened(run)
     else:
         yield Unchecked("a rank failed, or its record was cut off")
 
 
-def _is_blameless(stream: Stream) -> bool:
+def _waits(stream: Stream, run: Run) -> bool:
+    return bool(stream.status.inside) or has_queued_in_vain(stream, run)
+
+
+def _is_blameless(stream: Stream, run: Run) -> bool:
     if stream.end is None:
-        return bool(stream.status.inside)
+        return _waits(stream, run)
     return stream.end.how != "crashed" or stream.end.communicating
 
 
 def _happened(run: Run) -> Outcomes:
     ranks = run.replicas
     behind, ahead = min(ranks, key=_progress), max(ranks, key=_progress)
-    waits = {(stream.status.inside, stream.status.collectives) for stream in ranks}
+    # One that is leaving its group has nothing left to do, like one that has finished.
+    waits = {(stream.status.inside.removeprefix(LEAVING), stream.status.collectives) for stream in ranks}
     if run.finished and behind.status.steps == ahead.status.steps:
         return
     # A rank that was killed inside a collective, with the others waiting in the same one, is no such case.
@@ -63,7 +69,7 @@ def _happened(run: Run) -> Outcomes:
     steps_differ = _progress(behind)[:2] != _progress(ahead)[:2]
     skipped = behind.status.batches >= ahead.status.batches
     location = _loop(ahead) if steps_differ and not skipped else ahead.location(ahead.status.site)
-    if behind.status.inside and _epochs(ahead) > _epochs(behind):
+    if _waits(behind, run) and _epochs(ahead) > _epochs(behind):
         # Both came to the epoch's end together, and only one went on.
         behind, ahead, steps_differ = ahead, behind, False
         location = ahead.location(ahead.status.site)
@@ -77,6 +83,11 @@ def _happened(run: Run) -> Outcomes:
         evidence={f"rank {stream.rank}": whereabouts(stream) for stream in shown},
         related=related(
             *((s.location(s.status.site), f"rank {s.rank} waits here") for s in shown if s.status.inside),
+            *(
+                (s.location(s.status.site), f"rank {s.rank} waits for what it began here")
+                for s in shown
+                if has_queued_in_vain(s, run)
+            ),
             besides=location,
         ),
         fix=_fix(run) if steps_differ and not skipped else "make every rank reach each backward pass and collective",
