@@ -194,7 +194,7 @@ class Feed:
             self.trainer = threading.current_thread()
         current = [batch for source in self.passes if (batch := self._settle(source, inputs, training))]
         for batch in current:
-            if not batch.holds(inputs):
+            if not batch.holds(inputs) or any(tensor in scattered for tensor in inputs):
                 batch.find_part(inputs)
             if batch.use == "waiting" or (training and batch.use == "evaluated"):
                 self._mark(batch, "forwarded" if training else "evaluated")

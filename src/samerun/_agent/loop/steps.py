@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import flattened
+from samerun._agent.loop import flattened, scattering
 from samerun._agent.loop.batches import feed
-from samerun._agent.loop.models import Model, is_replica, is_transparent, model_of
+from samerun._agent.loop.models import Model, is_transparent, model_of
 from samerun._agent.loop.signals import Signal, contained, position, thread
 from samerun._agent.user_code import Stack, user_stack
 from samerun._tensors.access import tensors_in
@@ -76,10 +76,10 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
     if is_transparent(type(module)):  # type: ignore[arg-type]
         wrapper_called(module)
         return call(module, *args, **kwargs)
-    # That one only works out a weight, which a script may read before its model is initialised.
-    is_a_weight = isinstance(module, ParametrizationList)
-    forward = None if is_a_weight else _begin_forward(module, args, kwargs)
-    if forward is None and not is_a_weight:
+    # The first only works out a weight, which a script may read before its model is initialised.
+    is_silent = isinstance(module, ParametrizationList) or scattering.is_in_own_thread(module)
+    forward = None if is_silent else _begin_forward(module, args, kwargs)
+    if forward is None and not is_silent:
         return call(module, *args, **kwargs)
     thread.module_depth += 1
     try:
@@ -91,9 +91,26 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
     return output
 
 
+def _apply_replicas(call: Call, modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> Any:
+    """Replicas run at once, in threads that know nothing of the loop. The thread that waits announces them."""
+    is_outermost = not thread.module_depth and thread.fetch is None
+    if not (is_outermost and scattering.runs_in_threads and scattering.are_replicas(modules)):
+        return call(modules, inputs, kwargs_tup, devices)
+    forwards = [
+        _begin_forward(module, tuple(args) if isinstance(args, list | tuple) else (args,), kwargs)
+        for module, args, kwargs in zip(modules, inputs, kwargs_tup or [{}] * len(modules), strict=False)
+    ]
+    outputs = call(modules, inputs, kwargs_tup, devices)
+    for forward, output in zip(forwards, outputs, strict=True):
+        if forward is not None:
+            forward_ended(forward, output)
+    return outputs
+
+
 @contained
 def _begin_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward | None:
-    model = None if in_backward() or is_replica(module) else model_of(module)
+    module = scattering.original_of(module)
+    model = None if in_backward() else model_of(module)
     if model is None:
         return None
     inputs = list(tensors_in(args))
@@ -206,6 +223,7 @@ def _create_state(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     intercept("torch.nn:Module._call_impl", Layer.RECORDER, _call_module)
+    intercept("torch.nn.parallel.parallel_apply:parallel_apply", Layer.RECORDER, _apply_replicas)
     intercept("torch.autograd:backward", Layer.RECORDER, _backward)
     intercept("torch.optim:Optimizer.__init__", Layer.RECORDER, _build_optimizer)
     intercept("torch.optim:Optimizer.profile_hook_step", Layer.RECORDER, _hook_step)

@@ -57,7 +57,11 @@ def _cure(draw: Draw, proceed: Callable[[], Any]) -> Any:
     if thread.fetch is not None or any(layer is Layer.REPLAY for layer, _ in draws.handlers):
         return proceed()
     lineage.end_questions_about([*draw.args, *draw.kwargs.values()])
-    if draw.kind == "permutation" or _is_being_captured() or not (progress.is_training_thread() or steps.in_backward()):
+    if draw.kind == "permutation" or _is_being_captured():
+        return proceed()
+    if not (progress.is_training_thread() or steps.in_backward()):
+        if thread.module_depth and torch.is_grad_enabled():
+            notes.could_not(_CODE, "no remedy reaches a draw in a model's own threads, as under `nn.DataParallel`")
         return proceed()
     try:
         if steps.in_backward():
