@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Handler, Layer, intercept
-from samerun._agent.loop import batches, loaders, models, steps
+from samerun._agent.loop import batches, loaders, models, scattering, steps
 from samerun._agent.loop.batches import Batch
 from samerun._agent.loop.identity import ByIdentity, serial
 from samerun._agent.loop.models import Model
@@ -76,7 +76,7 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
         # With several optimizers, a signed step may use an output of the step before it.
         if signing.optimizers == 1:
             return call(module, *args, **kwargs)
-    is_model = _note_call(signing, module, args, kwargs)
+    is_model = _note_call(signing, scattering.original_of(module), args, kwargs)
     output = call(module, *args, **kwargs)
     if is_model:
         graphs.mark_outputs(output)
@@ -87,7 +87,7 @@ def _call_module(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) ->
 def _note_call(signing: _Signing, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """True for a model's call with gradients."""
     kind: Any = type(module)
-    if models.is_transparent(kind) or models.is_metric(kind) or models.is_replica(module) or steps.in_backward():
+    if models.is_transparent(kind) or models.is_metric(kind) or steps.in_backward():
         return False
     model, calls = models.model_of(module), signing.calls
     if not torch.is_grad_enabled():

@@ -19,6 +19,7 @@ def install(instructions: str) -> None:
         paired_draws,
         paired_rows,
         printing,
+        replicas_in_turn,
         seeding,
         settings,
         stage,
@@ -28,12 +29,12 @@ def install(instructions: str) -> None:
     )
 
     stage.install(Path(instructions))
-    alone = (float32, full_products, compiling, seeding, weight_comparison, step_comparison)
+    alone = (float32, full_products, compiling, seeding, weight_comparison, step_comparison, replicas_in_turn)
     # In this order, each listener sees what the earlier ones have made alike.
     paired = (
         *(float32, full_products, compiling, kinks, hidden_draws, loaded_weights),
         *(seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
-        *(evaluations, printing, tracing, calls, settings, step_comparison),
+        *(evaluations, printing, tracing, calls, settings, step_comparison, replicas_in_turn),
     )
     for part in alone if stage.told.alone else paired:
         part.install()

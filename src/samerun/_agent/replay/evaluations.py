@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from samerun._agent import frameworks
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import steps
+from samerun._agent.loop import scattering, steps
 from samerun._agent.loop.batches import feed
 from samerun._agent.replay import current_samples, modules, printing, stage
 from samerun._core.replay import ModelCall
@@ -73,7 +73,7 @@ def _spoiled(tensor: Tensor) -> Tensor:
 
 
 def _call(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not _to_spoil or module is not _to_spoil[0]:
+    if not _to_spoil or scattering.original_of(module) is not _to_spoil[0]:
         return call(module, *args, **kwargs)
     _to_spoil.clear()
     return rebuilt(call(module, *args, **kwargs), _spoiled)

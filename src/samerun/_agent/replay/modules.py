@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import models
+from samerun._agent.loop import models, scattering
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.replay import stage
 from samerun._core.replay import Frame
@@ -50,7 +50,7 @@ def place_of_innermost() -> Frame | None:
 
 def _call(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     modules = _running.modules
-    modules.append(module)
+    modules.append(scattering.original_of(module))
     try:
         return call(module, *args, **kwargs)
     finally:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import models, steps
+from samerun._agent.loop import models, scattering, steps
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.replay import current_samples, stage, weight_comparison
 from samerun._agent.user_code import library_in_between, user_stack
@@ -63,6 +63,7 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
     batch, ids = current_samples.training_batch()
     if not _is_traced() or not ids:
         return
+    module = scattering.original_of(module)
     earlier = _calls[batch, model, name, torch.is_grad_enabled()]
     _calls[batch, model, name, torch.is_grad_enabled()] += 1
     for path, tensor in tensors_in(output):
