@@ -19,13 +19,15 @@ from samerun._agent.loop import generators
 from samerun._agent.loop.draws import Draw
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.replay import stage
+from samerun._tensors.access import has_memory
 
 _SEED = 20_250_101
 _NOTED_AT_A_LINE = 4
 
 _has_ended = False
 _at_line: collections.Counter[tuple[Any, int]] = collections.Counter()
-_initialisers: dict[tuple[int, int], str] = {}
+# On a storage, by offset and size. An address would outlive its memory.
+_INITIALISERS = "_samerun_initialisers"
 
 
 def end_setup() -> None:
@@ -50,8 +52,8 @@ def arguments_of(draw: Draw) -> str:
 
 def note(draw: Draw) -> None:
     target = draw.args[0] if draw.args and draw.name.endswith("_") else None
-    if isinstance(target, Tensor) and type(target) in (Tensor, torch.nn.Parameter) and target.is_cpu:
-        _initialisers[target.data_ptr(), target.numel()] = arguments_of(draw)
+    if isinstance(target, Tensor):
+        _set_initialiser(target, arguments_of(draw))
     line = draw.caller.f_code, draw.caller.f_lasti
     _at_line[line] += 1
     if _at_line[line] <= _NOTED_AT_A_LINE and in_setup():
@@ -59,8 +61,30 @@ def note(draw: Draw) -> None:
 
 
 def initialiser_of(tensor: Tensor) -> str | None:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
-    return _initialisers.get((tensor.data_ptr(), tensor.numel())) if is_plain else None
+    known = _initialisers_beside(tensor)
+    return known.get((tensor.storage_offset(), tensor.numel())) if known else None
+
+
+def _set_initialiser(tensor: Tensor, initialiser: str) -> None:
+    if (known := _initialisers_beside(tensor)) is not None:
+        known[tensor.storage_offset(), tensor.numel()] = initialiser
+
+
+def _initialisers_beside(tensor: Tensor) -> dict[tuple[Any, int], str] | None:
+    if not has_memory(tensor) or tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    return vars(tensor.untyped_storage()).setdefault(_INITIALISERS, {})  # type: ignore[no-any-return]
+
+
+def _move(call: Call, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A weight that goes to a device is still what its initialiser made."""
+    before = {name: (weight.device, initialiser_of(weight)) for name, weight in module.named_parameters()}
+    moved = call(module, *args, **kwargs)
+    for name, weight in module.named_parameters():
+        device, initialiser = before.get(name, (None, None))
+        if initialiser and weight.device != device:
+            _set_initialiser(weight, initialiser)
+    return moved
 
 
 def _as_the_reference(call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,8 +103,11 @@ def _seed_numpy(module: ModuleType) -> None:
 
 def install() -> None:
     torch.default_generator.manual_seed(_SEED)
+    # It takes effect when the script starts CUDA.
+    original(torch.cuda.manual_seed_all)(_SEED)
     original(random.Random.seed)(random._inst, _SEED)
     when_imported("numpy.random", _seed_numpy)
     for target in ("torch:manual_seed", "torch.random:manual_seed", "numpy.random:seed", "random:seed"):
         intercept(target, Layer.REPLAY, _as_the_reference)
+    intercept("torch.nn:Module._apply", Layer.REPLAY, _move)
     intercept("numpy.random:default_rng", Layer.REPLAY, _default_rng)
