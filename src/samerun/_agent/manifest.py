@@ -74,6 +74,7 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
     "parameters": (
         *_in("torch.nn:Module", "__init__", "__setstate__", "register_parameter", "load_state_dict"),
         *_in("torch.nn.parameter:Parameter", "__setattr__", "requires_grad_"),
+        "torch.nn:Module._apply",
         "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
         "safetensors:safe_open",
         f"{_DDP}.__init__",
@@ -106,6 +107,8 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         "threading:Thread.start",
         "torch:compile",
         *_in("torch.nn.parallel._functions", "Scatter.apply", "Gather.apply"),
+        "torch.nn.parallel.parallel_apply:parallel_apply",
+        "torch.nn:Module._replicate_for_data_parallel",
         *_in("torch:Tensor", "to", "half", "bfloat16"),
         *MAKING_TENSORS,
         "torch:set_default_dtype",
