@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 XLA_VENV := .venv-xla
 # Without these, importing torch_xla looks for a TPU, and may ask a cloud's metadata service.
 XLA_ON_CPU := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
+GPU_TESTS := tests/devices/test_accelerators.py tests/devices/test_second_device.py tests/remedies/test_on_a_device.py
 
-.PHONY: demo test test-all test-quick lint docs bench test-manual test-xla
+.PHONY: demo test test-all test-quick lint docs bench test-manual test-xla test-gpu
 
 demo: $(VENV)/ready
 	$(BIN)/samerun demo
@@ -43,6 +44,16 @@ test-manual: $(VENV)/ready
 test-xla: $(XLA_VENV)/ready
 	$(XLA_ON_CPU) LD_LIBRARY_PATH="$$($(XLA_VENV)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
 		$(XLA_VENV)/bin/pytest -q tests/xla
+
+# In PYTHON's own environment, which needs a CUDA build of torch and the `dev` extra, so that nothing is downloaded.
+test-gpu: export PYTHONPATH := $(CURDIR)/src
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} in {sys.executable} finds no CUDA GPU. Set PYTHON to one that does.")'
+	$(PYTHON) -m compileall -q src
+	$(PYTHON) -m pytest -q -rs -n 4 -k cuda $(GPU_TESTS)
+	$(PYTHON) benchmarks/record_cost.py --device cuda
+	$(PYTHON) benchmarks/dropout.py --device cuda
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
