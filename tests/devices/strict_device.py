@@ -5,9 +5,11 @@ of its own. Its collectives, in the backend "strict", refuse CPU tensors as NCCL
 `nn.DataParallel` takes `device_ids=[0, 0]`.
 """
 
+import atexit
 import contextlib
 import ctypes
 import threading
+import time
 import warnings
 
 import torch
@@ -58,6 +60,8 @@ class _Module(_DummyBackendModule):
 _module = _Module()
 _setup_privateuseone_for_python_backend(NAME, _module)
 DEVICE = torch.device(NAME, 0)
+# The backward thread needs the GIL to free its last tensors, and aborts the process if Python has ended by then.
+atexit.register(time.sleep, 0.1)
 
 
 def _is_ours(value):

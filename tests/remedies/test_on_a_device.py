@@ -12,6 +12,12 @@ print("RESULT", json.dumps(nn.utils.parameters_to_vector(net.parameters()).tolis
 """
 NOISY = {
     "seed": "torch.manual_seed(7)",
+    "wrap": """
+        from torch.utils.checkpoint import checkpoint
+        if world > 1:
+            net.forward = lambda x: checkpoint(nn.Sequential.forward, net, x, use_reentrant=False)
+        model = DDP(net)
+    """,
     "loss": "loss = F.cross_entropy(model(x + 0.3 * torch.randn_like(x)), y)",
 }
 

@@ -75,7 +75,7 @@ _MOST_SHAPES = 12
 _ALIKE_IN_A_ROW = 1024
 
 
-class _InHand(threading.local):
+class _InHand:
     """For the batch that a thread is at."""
 
     def __init__(self) -> None:
@@ -90,7 +90,16 @@ class _InHand(threading.local):
         self.is_turned = False
 
 
-_hand = _InHand()
+class _Hands(threading.local):
+    # Of the thread that last called a model with gradients. Shared, unlike `own`.
+    forwarding: _InHand
+
+    def __init__(self) -> None:
+        self.own = _InHand()
+
+
+_hands = _Hands()
+_Hands.forwarding = _hands.own
 _last_turn: dict[str, int] = {}
 # With no loader: the lines that chose rows before the first forward pass, and how often for each batch.
 _choosers: set[Hashable] = set()
@@ -98,6 +107,11 @@ _chosen: collections.Counter[tuple[int, Hashable]] = collections.Counter()
 _forwarded = -1
 # The state that the default generator should be in, unless something drew from it unseen.
 _expected: list[tuple[Any, int]] = []
+
+
+def _hand() -> _InHand:
+    """On a GPU, checkpointing repeats the draws of a forward pass in the thread that runs backward."""
+    return _Hands.forwarding if in_backward() else _hands.own
 
 
 def _seeded(draw: Draw, key: int) -> Any:
@@ -131,29 +145,29 @@ def _note_fetched(batch: Batch) -> None:
 
 
 def _site(draw: Draw, stack: Stack, batch: Hashable, ids: list[int]) -> str:
-    if _hand.batch != (now := (current_samples.occasion(), batch)) and not steps.in_backward():
+    if _hand().batch != (now := (current_samples.occasion(), batch)) and not steps.in_backward():
         _count_calls()
-        _hand.batch, _hand.samples, _hand.row = now, len(ids), None
-        _hand.is_turned = False
-        _hand.lines.clear()
+        _hand().batch, _hand().samples, _hand().row = now, len(ids), None
+        _hand().is_turned = False
+        _hand().lines.clear()
     # An evaluation that only one rank makes must not move the order of the draws that train.
     caller = "" if torch.is_grad_enabled() or thread.module_depth or not stack else f" in {stack[0].function}"
     name = "dropout" if draw.kind == "dropout" else draw.name
     base = f"{modules.innermost()}:{name}{'' if torch.is_grad_enabled() else ' without gradients'}{caller}"
     if draw.kind == "dropout":
         return base
-    lines, line = _hand.lines.setdefault(base, []), (stack[:1], draw.caller.f_code, draw.caller.f_lasti)
+    lines, line = _hand().lines.setdefault(base, []), (stack[:1], draw.caller.f_code, draw.caller.f_lasti)
     if line not in lines:
         lines.append(line)
     return f"{base} {lines.index(line) + 1}"
 
 
 def _count_calls() -> None:
-    for site, count in _hand.calls.items():
+    for site, count in _hand().calls.items():
         calls = stage.report.draws[site].calls
-        if (_hand.samples, count) not in calls and len(calls) < _MOST_SHAPES:
-            calls.append((_hand.samples, count))
-    _hand.calls.clear()
+        if (_hand().samples, count) not in calls and len(calls) < _MOST_SHAPES:
+            calls.append((_hand().samples, count))
+    _hand().calls.clear()
 
 
 def _note(site: str, draw: Draw, samples: int, axis: int | None, shape: tuple[int, ...]) -> None:
@@ -163,9 +177,9 @@ def _note(site: str, draw: Draw, samples: int, axis: int | None, shape: tuple[in
         known = stage.report.draws[site] = DrawSite(draw.kind, bool(thread.module_depth), torch.is_grad_enabled())
     known.turns += _last_turn.get(site) != stage.turn()
     _last_turn[site] = stage.turn()
-    _hand.calls[site] += 1
+    _hand().calls[site] += 1
     described = [samples, -1 if axis is None else axis, *shape]
-    if _hand.calls[site] == 1 and described not in known.shapes and len(known.shapes) < _MOST_SHAPES:
+    if _hand().calls[site] == 1 and described not in known.shapes and len(known.shapes) < _MOST_SHAPES:
         known.shapes.append(described)
 
 
@@ -184,7 +198,7 @@ def _with_rate(draw: Draw, rate: float) -> Draw:
 def _dropout(draw: Draw) -> Any:
     batch, ids = current_samples.current_batch()
     base = _site(draw, (), batch, ids)
-    key, samples, earlier = _hand.keys.next(current_samples.occasion(), batch, base, ids)
+    key, samples, earlier = _hand().keys.next(current_samples.occasion(), batch, base, ids)
     site, given = f"{base} {earlier + 1}", draw.args[0] if draw.args else next(iter(draw.kwargs.values()))
     rate = facts.note(f"dropout {site}", dropout_rate(draw), modules.place_of_innermost)
     # Attention and recurrent layers drop as `dropout` does. Of a kind that cannot be keyed, nothing else would show.
@@ -227,12 +241,12 @@ def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
     site = _site(draw, stack, batch, ids)
     if not thread.module_depth:
         pipeline_settings.note_drawer(draw.caller)
-    key, samples, earlier = _hand.keys.next(current_samples.occasion(), batch, site, ids)
+    key, samples, earlier = _hand().keys.next(current_samples.occasion(), batch, site, ids)
     if _chooses_rows(draw):
         key, samples, earlier = _for_chosen_rows(site, stack)
     pairing: Pairing | None = stage.told.pairings.get(site)
-    if pairing == "in rows" and _hand.row is not None:
-        return _for_one_sample(draw, _hand.row)
+    if pairing == "in rows" and (sample := _hand().row) is not None:
+        return _for_one_sample(draw, sample)
     _note_draw(f"draw {site}", seeding.arguments_of(draw), stage.here(stack))
     if draw.kind == "permutation":
         result = (_turned if _pairs_rows(draw, len(samples)) else _shared)(draw, mix(key, earlier))
@@ -256,8 +270,8 @@ def _numbers(draw: Draw, stack: Stack, proceed: Callable[[], Any]) -> Any:
     stage.note(stage.report.neutralised, "noise (keyed by sample)")
     if pairing == "rows":
         rounds, row = divmod(earlier, len(samples))
-        _hand.row = OneSample(mix(key, samples[row], rounds))
-        return _shared(draw, _hand.row.id)
+        _hand().row = sample = OneSample(mix(key, samples[row], rounds))
+        return _shared(draw, sample.id)
     try:
         return keyed_draws.keyed_numbers(draw, result, mix(key, earlier), samples, axis)
     except CannotKey:
@@ -281,11 +295,11 @@ def _pairs_rows(draw: Draw, samples: int) -> bool:
 
 def _turned(draw: Draw, key: int) -> Any:
     """One of the permutations that it might have drawn, and the same pairs in a batch of any size."""
-    if _hand.is_turned:
+    if _hand().is_turned:
         stage.give_up(
             "a batch's rows are permuted more than once, which cannot be done alike in batches of other sizes"
         )
-    given, _hand.is_turned = draw.args[0], True
+    given, _hand().is_turned = draw.args[0], True
     turn = [*range(1, len(given) if isinstance(given, Sized) else given), 0]
     if draw.name == "randperm":
         return draw.run().copy_(torch.tensor(turn))
@@ -397,7 +411,7 @@ def _check_generator() -> None:
 def _forward(forward: steps.Forward) -> None:
     global _forwarded
     if forward.with_gradients:
-        _forwarded = feed().loose_batches
+        _forwarded, _Hands.forwarding = feed().loose_batches, _hands.own
     generator = generators.torch_generator(None, next(forward.module.parameters()).device)
     _expected[:] = [(generator, generators.state_digest(generator))] if forward.with_gradients else []
 
