@@ -116,3 +116,5 @@ def test_nccl_becomes_gloo_for_a_world_with_too_few_real_gpus():
     switch.present = 1
     join_world("nccl")
     assert dist.get_backend() == dist.get_backend(dist.new_group([0, 1], backend="nccl")) == "gloo"
+    # Or one rank might end while the other is still connecting.
+    dist.barrier()
