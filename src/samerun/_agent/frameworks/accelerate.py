@@ -35,6 +35,9 @@ class Accelerate(Framework):
 
     def stand_in(self, gpus: Gpus) -> None:
         intercept("accelerate.state:AcceleratorState.__init__", Layer.STAND_IN, functools.partial(_shard, gpus))
+        intercept(
+            "accelerate.utils.imports:get_torch_accelerator_backend", Layer.STAND_IN, functools.partial(_backend, gpus)
+        )
         if gpus.is_on():
             # On GPUs, the processes of a launcher would form a group unasked.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
@@ -48,6 +51,13 @@ def _choose_device(gpus: Gpus, call: Call, state: Any) -> None:
     call(state)
     if state.device.type == "cpu":
         state.device = gpus.own_device(state._shared_state.get("local_process_index", 0))
+
+
+def _backend(gpus: Gpus, call: Call) -> Any:
+    """Its FSDP plugin refuses to synchronise the first weights on a CPU."""
+    kind, *rest = call()
+    is_for_fsdp = kind in (None, "cpu") and gpus.calling_module() == "accelerate.utils.dataclasses"
+    return "cuda" if is_for_fsdp and gpus.ask("Accelerate's FSDP") else kind, *rest
 
 
 def _shard(gpus: Gpus, call: Call, state: Any, /, *args: Any, **kwargs: Any) -> None:

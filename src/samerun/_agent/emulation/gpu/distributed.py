@@ -23,6 +23,8 @@ def install() -> None:
         intercept("torch.distributed.device_mesh:DeviceMesh.__init__", Layer.STAND_IN, _make_mesh)
         fsdp = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
         intercept(f"{fsdp}.__init__", Layer.STAND_IN, _shard)
+        refusal = "torch.distributed.fsdp._init_utils:_check_module_states_for_sync_module_states"
+        intercept(refusal, Layer.STAND_IN, lambda call, states: switch.ask("FSDP's sync_module_states") or call(states))
     if switch.on:
         _start()
 
