@@ -16,7 +16,8 @@ STARTER = """
     import json, os, signal, subprocess, sys
     import torch
 
-    def start(*arguments, **options):
+    def start(*arguments, rank="1", env=os.environ, **options):
+        options["env"] = {**env, "LOCAL_RANK": rank}
         return subprocess.Popen([sys.executable, "child.py", *arguments], stdout=subprocess.PIPE, text=True, **options)
 """
 
@@ -90,6 +91,14 @@ def test_a_child_with_limits_of_its_own_is_left_alone(output):
     print(start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))).communicate()[0].strip())
     """
     assert output(starter, f"import sys, torch\nprint({IS_WARM})") == "False"
+
+
+def test_a_helper_of_the_same_rank_keeps_its_own_pid(output):
+    starter = f"""{STARTER}
+    child = start(rank="0")
+    print(child.communicate()[0].split() == [str(child.pid), str(os.getpid())])
+    """
+    assert output(starter, "import os, torch\nprint(os.getpid(), os.getppid())") == "True"
 
 
 def test_torchrun_and_its_ranks_are_warm(run, write, tmp_path):

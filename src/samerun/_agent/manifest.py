@@ -29,6 +29,10 @@ COLLECTIVES = (
     *("scatter_object_list", "barrier", "monitored_barrier", "send", "recv"),
 )
 FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
+ZERO = (
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer",
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3",
+)
 CLIPPING_BY_NORM = (
     "torch.nn.utils.clip_grad:clip_grad_norm_",
     f"{FSDP1}.clip_grad_norm_",
@@ -118,6 +122,8 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         "torch.distributed.fsdp._fully_shard._fully_shard:fully_shard",
         "torch.distributed.fsdp._flat_param:FlatParamHandle.shard",
         f"{FSDP1}.__init__",
+        *(f"{owner}.{name}" for owner in ZERO for name in ("__init__", "step")),
+        "deepspeed.runtime.config:DeepSpeedConfig._initialize_params",
         "torch.distributed.tensor.parallel.api:parallelize_module",
         "torch.distributed.tensor._api:_FromTorchTensor.forward",
         "torch.distributed._tensor.api:_FromTorchTensor.forward",

@@ -5,8 +5,19 @@ a step are. Import this package only once the script has imported torch.
 """
 
 from samerun._agent.hooks.intercept import together
-from samerun._agent.loop import clipping, draws, flattened, loaders, models, prefetching, scattering, signals, steps
+from samerun._agent.loop import (
+    clipping,
+    draws,
+    flat_parameters,
+    loaders,
+    models,
+    prefetching,
+    scattering,
+    signals,
+    steps,
+    zero,
+)
 
 with together():
-    for _part in (signals, flattened, models, loaders, prefetching, scattering, steps, clipping, draws):
+    for _part in (signals, flat_parameters, models, loaders, prefetching, scattering, steps, zero, clipping, draws):
         _part.install()

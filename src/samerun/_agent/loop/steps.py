@@ -62,7 +62,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:
     """The models' parameters that it trains, also where it holds them flattened."""
-    return flattened.behind(parameters_of(optimizer))
+    return [tensor for group in flattened.groups(optimizer) for tensor in group]
 
 
 def in_backward() -> bool:
@@ -155,12 +155,12 @@ def _hook_step(call: Call, step: Call, /) -> Call:
     def followed(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or position().stepping:
             return hooked(optimizer, *args, **kwargs)
-        return _step(hooked, optimizer, args, kwargs)
+        return follow_step(hooked, optimizer, args, kwargs)
 
     return followed
 
 
-def _step(step: Call, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def follow_step(step: Call, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     here = position()
     closure: Any = args[0] if args and callable(args[0]) else kwargs.get("closure")
     announced = False
@@ -205,7 +205,7 @@ def _scaled_step(call: Call, scaler: Any, /, optimizer: Optimizer, *args: Any, *
     if here.steps == taken and not here.stepping and optimizer in _built_at:
         here.skipping = True
         try:
-            _step(lambda optimizer: None, optimizer, (), {})
+            follow_step(lambda optimizer: None, optimizer, (), {})
         finally:
             here.skipping = False
     return result

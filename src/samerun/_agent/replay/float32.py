@@ -67,6 +67,15 @@ def _flat_policy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
+def _deepspeed(call: Call, config: Any, /, param_dict: dict[str, Any]) -> Any:
+    narrow = ("fp16", "bf16", "bfloat16", "torch_autocast")
+    for name in (name for name in narrow if param_dict.get(name, {}).get("enabled") is True):
+        stage.note(stage.report.neutralised, "DeepSpeed's mixed precision")
+        _note(f"DeepSpeed's {name}")
+    left_out = (*narrow, "communication_data_type", "data_types")
+    return call(config, {name: value for name, value in param_dict.items() if name not in left_out})
+
+
 def _wide(tensor: Any) -> Any:
     return tensor.to(tensor.dtype) if isinstance(tensor, Tensor) and tensor.dtype in _NARROW else tensor
 
@@ -116,6 +125,7 @@ def install() -> None:
     intercept("torch:Tensor.to", Layer.REPLAY, _cast)
     intercept("torch:Tensor.half", Layer.REPLAY, functools.partial(_narrow, torch.float16))
     intercept("torch:Tensor.bfloat16", Layer.REPLAY, functools.partial(_narrow, torch.bfloat16))
+    intercept("deepspeed.runtime.config:DeepSpeedConfig._initialize_params", Layer.REPLAY, _deepspeed)
     intercept(f"{manifest.FSDP1}.__init__", Layer.REPLAY, _flat_policy)
     intercept("torch.distributed.fsdp._fully_shard._fully_shard:fully_shard", Layer.REPLAY, _policy)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.extend([torch.Tensor.to, torch.Tensor.half])  # type: ignore[attr-defined]

@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from samerun._agent import manifest
 from samerun._agent.hooks.intercept import Call, Layer, intercept
-from samerun._agent.loop import clipping, flattened, steps
-from samerun._agent.replay import facts, printing, saved_bytes, stage
+from samerun._agent.loop import clipping, flattened, steps, zero
+from samerun._agent.replay import facts, printing, saved_bytes, saved_tensors, stage
 from samerun._core.replay import METRIC, StepReport
 from samerun._tensors import schedulers
 from samerun._tensors.access import whole
 
 # They choose a kernel, and not the rule.
 _KERNELS = frozenset({"foreach", "fused", "capturable", "differentiable", "params"})
-
+_CLIP_EPSILON = 1e-6
 
 _own: list[tuple[dict[str, Any], str, Any]] = []
 _clip: list[tuple[float, float]] = []
@@ -41,13 +41,15 @@ def _settings(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
 
 def before_update(optimizer: Optimizer, report: StepReport, names: dict[int, str]) -> None:
     groups = optimizer.param_groups
-    members = (flattened.behind(group["params"]) for group in groups)
+    members = flattened.groups(optimizer)
     grouping = [[names[id(tensor)] for tensor in tensors if id(tensor) in names] for tensors in members]
     if grouping not in stage.report.groupings:
         stage.report.groupings.append(grouping)
     report.grouping = stage.report.groupings.index(grouping)
     report.settings = [_settings(optimizer, group) for group in groups]
-    report.remembered = sum(bool(optimizer.state.get(tensor)) for tensor in steps.parameters_of(optimizer))
+    report.remembered = sum(
+        bool(optimizer.state.get(tensor)) for tensor in steps.parameters_of(optimizer) or list(optimizer.state)
+    )
     report.clip = _clip[0] if _clip else None
     facts.note("optimizer", type(optimizer).__name__, lambda: stage.here(steps.optimizer_built_at(optimizer)))
     facts.note("step", True)
@@ -104,6 +106,21 @@ def _note_clip(norm: Any, limit: float, by_norm: bool) -> None:
         _clip.append((float(whole(norm)), limit))
 
 
+@stage.unwatched
+def _clip_for_zero(optimizer: Optimizer) -> None:
+    """ZeRO would clip inside its step, after the gradients have been compared."""
+    if (wrapper := zero.around(optimizer)) is None or not (wrapper.clip_grad > 0 and stage.is_compared()):
+        return
+    limit = facts.note("clip norm", float(wrapper.clip_grad))
+    gradients = [tensor.grad for tensor in steps.trained_by(optimizer) if tensor.grad is not None]
+    norm = math.hypot(*(saved_tensors.norm(whole(gradient)) for gradient in gradients))
+    _clip.append((norm, limit))
+    for gradient in gradients if norm + _CLIP_EPSILON > limit else ():
+        saved_tensors.assign(gradient, whole(gradient) * (limit / (norm + _CLIP_EPSILON)))
+    _own.append((vars(wrapper), "clip_grad", wrapper.clip_grad))
+    wrapper.clip_grad = 0.0
+
+
 def _plateau(call: Call, scheduler: Any, /, metrics: Any, *args: Any, **kwargs: Any) -> Any:
     """Both sides get one value, since rounding could decide whether it counts as an improvement."""
     with contextlib.suppress(TypeError, ValueError):
@@ -120,6 +137,7 @@ def _plateau(call: Call, scheduler: Any, /, metrics: Any, *args: Any, **kwargs: 
 
 
 def install() -> None:
+    steps.gradients_ready.connect(_clip_for_zero)
     steps.stepped.connect(_after_update)
     clipping.clipped.connect(_note_clip)
     for target in (*manifest.CLIPPING_BY_NORM, "torch.nn.utils.clip_grad:_clip_grads_with_norm_"):

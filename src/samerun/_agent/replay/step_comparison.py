@@ -40,6 +40,7 @@ _ids: list[int | None] = []
 _left_over: set[int] = set()
 _losses: list[Tensor] = []
 _withheld: list[tuple[Tensor, Tensor | None]] = []
+_is_withheld = False
 _current: StepReport | None = None
 # The turns that this run has taken since the lead ended.
 _beyond = 0
@@ -89,10 +90,7 @@ def _gradients_ready(optimizer: Optimizer) -> None:
     names = {id(tensor): name for name, tensor in named.items()}
     # Later on, such a tensor is one that the model has let go of, with its last gradient.
     if not turn and any(id(t) not in names and t.grad is not None for t in steps.trained_by(optimizer)):
-        stage.give_up(
-            "the optimizer steps tensors that the reference's weights could not be put into; turn DeepSpeed's ZeRO off "
-            "for the check"
-        )
+        stage.give_up("the optimizer steps tensors that are no model's, so the reference's weights cannot be put in")
     report = _current = StepReport(turn, type(optimizer).__name__, _ids.copy())
     stage.report.steps.append(report)
     if _losses and not any(map(is_distributed, _losses)):
@@ -116,6 +114,8 @@ def _gradients_ready(optimizer: Optimizer) -> None:
 
 def _withhold(optimizer: Optimizer) -> None:
     """An optimizer leaves a tensor that has no gradient alone, and its state too."""
+    global _is_withheld
+    _is_withheld = True
     for tensor in steps.parameters_of(optimizer):
         _withheld.append((tensor, tensor.grad))
         tensor.grad = None
@@ -126,7 +126,7 @@ def _hook_step(call: Call, step: Call, /) -> Any:
 
     @functools.wraps(step)
     def unless_withheld(*args: Any, **kwargs: Any) -> Any:
-        return None if _withheld else step(*args, **kwargs)
+        return None if _is_withheld else step(*args, **kwargs)
 
     return call(unless_withheld)
 
@@ -207,7 +207,8 @@ def _built_at(module: nn.Module) -> Any:
 
 
 def _stepped(optimizer: Optimizer) -> None:
-    global _current
+    global _current, _is_withheld
+    _is_withheld = False
     for tensor, gradient in _withheld:
         tensor.grad = gradient
     if _current is not None:

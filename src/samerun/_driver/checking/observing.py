@@ -48,7 +48,7 @@ def observe(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
     workspace.ports_clash |= any(setup.command.processes is None or _sets_its_port(setup) for setup in setups)
     if workspace.gpu_request is None:
         sides = _run_fitting(workspace, setups)
-        if sides and not any(map(_gave_up_on_gpus, sides)):
+        if sides and not (len(sides) > 1 and any(map(_gave_up_on_gpus, sides))):
             return sides
         workspace.gpu_request = workspace.gpu_request or ""
     workspace.gpus = {**_wanted(setups), **workspace.gpus}

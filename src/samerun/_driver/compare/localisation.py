@@ -90,6 +90,8 @@ def _factors(batches: list[_Pairs], slack: float) -> list[float] | None:
 def _column_factors(output: _Output, slack: float) -> list[float] | None:
     """Where the loss has a term for each group of columns, only one term may be weighted wrongly."""
     batches = output.pairs("columns", 0)
+    if len({len(row) for pairs in batches for pair in pairs for row in pair}) > 1:
+        return None
     found = []
     for column in range(len(batches[0][0][0])) if batches else ():
         factors = _factors([[([a[column]], [b[column]]) for a, b in pairs] for pairs in batches], slack)

@@ -21,6 +21,7 @@ from samerun._driver.launch.adoption import Adopter
 from samerun._driver.launch.command import Command
 from samerun._driver.launch.pool import Parent, Pool
 from samerun._driver.launch.process import Process
+from samerun._driver.launch.process_count import is_launcher
 from samerun._driver.launch.ranks import Port, rank_environments
 from samerun._driver.launch.running import Running
 
@@ -117,7 +118,7 @@ class Launcher:
     ) -> Process | None:
         """`scripts` has the preloads of the command's scripts so far. A spawned process imports the last one again."""
         preload = scripts[-1] if is_spawned(asked.argv) else _preloads(asked.argv, Path(asked.cwd), asked.env)
-        if not preload:
+        if not preload or (not (is_spawned(asked.argv) or is_launcher(asked.argv)) and running.has_rank_of(asked.env)):
             return None
         scripts.append(preload)
         request = dataclasses.replace(asked, preload=preload, earlier=_earlier(asked.env, job, base))

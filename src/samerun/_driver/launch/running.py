@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from samerun._core.launch.python_target import python_target
 from samerun._driver.launch.adoption import Adopter
 from samerun._driver.launch.pool import Parent
 from samerun._driver.launch.process import Process
@@ -11,6 +12,7 @@ from samerun._driver.launch.process_count import is_launcher
 from samerun._driver.launch.ranks import Port
 
 _LONGEST_OUTPUT = 1 << 20
+_RANKS = ("RANK", "LOCAL_RANK")
 
 
 class Running:
@@ -37,6 +39,13 @@ class Running:
         with self.lock:
             alive = (process for process in self._everyone if process.exit_code() is None)
             return {process.parent for process in alive if not is_launcher(process.request.argv)}
+
+    def has_rank_of(self, env: Mapping[str, str]) -> bool:
+        """Whether a script runs as that rank already. What it starts is then a helper, which it may know by its pid."""
+        with self.lock:
+            scripts = (process.request for process in self._everyone if process.exit_code() is None)
+            own = (one.env for one in scripts if python_target(one.argv) and not is_launcher(one.argv))
+            return any(all(one.get(name, "0") == env.get(name, "0") for name in _RANKS) for one in own)
 
     def exit_codes(self) -> list[int | None]:
         """None while a process is alive, and -N if signal N ended it."""
