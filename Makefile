@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 XLA_VENV := .venv-xla
+LARGE_VENV := .venv-large
 # Without these, importing torch_xla looks for a TPU, and may ask a cloud's metadata service.
 XLA_ON_CPU := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1
 GPU_TESTS := tests/devices/test_accelerators.py tests/devices/test_second_device.py tests/remedies/test_on_a_device.py
 
-.PHONY: demo test test-all test-quick lint docs bench test-manual test-xla test-gpu
+.PHONY: demo test test-all test-quick lint docs bench test-manual test-xla test-gpu test-large bench-large
 
 demo: $(VENV)/ready
 	$(BIN)/samerun demo
@@ -45,6 +46,12 @@ test-xla: $(XLA_VENV)/ready
 	$(XLA_ON_CPU) LD_LIBRARY_PATH="$$($(XLA_VENV)/bin/python -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))'):$$LD_LIBRARY_PATH" \
 		$(XLA_VENV)/bin/pytest -q tests/xla
 
+test-large: $(LARGE_VENV)/ready
+	$(LARGE_VENV)/bin/pytest -q tests/large
+
+bench-large: $(LARGE_VENV)/ready
+	set -e; for name in adapter_scratch large_recipe; do $(LARGE_VENV)/bin/python benchmarks/$$name.py; done
+
 # In PYTHON's own environment, which needs a CUDA build of torch and the `dev` extra, so that nothing is downloaded.
 test-gpu: export PYTHONPATH := $(CURDIR)/src
 test-gpu: export HF_HUB_OFFLINE := 1
@@ -65,4 +72,9 @@ $(VENV)/ready: pyproject.toml constraints.txt
 $(XLA_VENV)/ready: pyproject.toml constraints-xla.txt
 	$(PYTHON) -m venv $(XLA_VENV)
 	$(XLA_VENV)/bin/pip install --quiet -c constraints-xla.txt -e . torch_xla pytest
+	touch $@
+
+$(LARGE_VENV)/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(LARGE_VENV)
+	$(LARGE_VENV)/bin/pip install --quiet -c constraints.txt -e . accelerate deepspeed peft pytest transformers trl
 	touch $@

@@ -355,3 +355,20 @@ def test_two_loaders_that_each_have_a_thread(prove):
     )
     assert_same(result)
     assert result.reference.samples == result.candidate.samples == 960
+
+
+def test_a_mean_over_tokens_whose_padding_is_zeroed_inside_the_model(prove):
+    parts = {
+        "dataset": "dataset = [X[row, : 1 + row * row % 97 // 17, None] for row in range(240)]",
+        "loader": "sampler = DistributedSampler(dataset)\npad = lambda rows: nn.utils.rnn.pad_sequence(rows, True)\n"
+        "loader = DataLoader(dataset, batch // 4, sampler=sampler, collate_fn=pad)",
+        "net": """
+            class Scores(nn.Sequential):
+                def forward(self, x):
+                    return super().forward(x).square().sum(2) * (x[..., 0] != 0)
+            net = Scores(nn.Linear(1, 4), nn.Tanh(), nn.Linear(4, 2))
+        """,
+        "loop": "for x in loader:",
+        "loss": "loss = model(x).sum() / (x != 0).sum()",
+    }
+    assert_names(prove(**parts), "loss-weighting", "model(x).sum()")

@@ -76,3 +76,26 @@ def test_weight_decay_by_shape_goes_wrong_under_fsdp1(check_script):
     """
     result = check_script(flattened("use_orig_params=True", optimizer=optimizer))
     assert "weight_decay" in assert_names(result, "optimizer-mismatch", "AdamW").message
+
+
+TRAINER = """
+    import os, torch
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+
+    set_seed(0)
+    world = int(os.environ["WORLD_SIZE"])
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24, 6))]
+    sizes = dict(vocab_size=32, n_positions=6, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    model = GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+    sharding = {"fsdp": True, "fsdp_config": {"version": VERSION}}
+    arguments = TrainingArguments("out", 8 // world, num_train_epochs=1, save_strategy="no", **sharding)
+    trainer = Trainer(model, arguments, train_dataset=rows)
+    trainer.train()
+    assert trainer.is_fsdp_enabled
+"""
+
+
+@thorough
+@pytest.mark.parametrize("version", "12")
+def test_trainers_fsdp_is_not_replaced_by_ddp(check_script, version):
+    assert_same(check_script(TRAINER.replace("VERSION", version)))

@@ -63,10 +63,9 @@ def _backend(gpus: Gpus, call: Call) -> Any:
 def _shard(gpus: Gpus, call: Call, state: Any, /, *args: Any, **kwargs: Any) -> None:
     """Its CPU path would quietly take DDP in the place of FSDP or DeepSpeed."""
     call(state, *args, **kwargs)
-    is_on_cpu = kwargs.get("cpu") or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    if not kwargs.get("_from_accelerator") or (is_on_cpu and not gpus.is_on()):
+    if not kwargs.get("_from_accelerator"):
         return
-    if kwargs.get("deepspeed_plugin") and gpus.is_on():
+    if kwargs.get("deepspeed_plugin") and state.distributed_type.name != "DEEPSPEED" and gpus.ask("DeepSpeed"):
         raise SamerunError("the GPU stand-in cannot run DeepSpeed under Accelerate: turn it off, or check on GPUs")
     kinds, plugin = type(state.distributed_type), kwargs.get("fsdp_plugin")
     if plugin is not None and state.distributed_type == kinds.MULTI_CPU and gpus.ask("Accelerate's FSDP"):

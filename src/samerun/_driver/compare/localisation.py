@@ -43,6 +43,10 @@ class _Output:
     def is_joined(self) -> bool:
         return any(len(traced.ids) not in traced.shape for traced in self.theirs + self.own)
 
+    def is_padded(self, axis: int) -> bool:
+        at = 0 if axis == VIEWS else axis
+        return len({(*t.shape[:at], t.shape[at] // len(t.ids), *t.shape[at + 1 :]) for t in self.theirs + self.own}) > 1
+
     def error_in_totals(self) -> float:
         """Zero where the sides do not have as many elements, since their sums then say nothing."""
         sides = self.theirs, self.own
@@ -56,9 +60,7 @@ class _Output:
         """Along the axis that fits best, which is the samples' if any is."""
         errors = []
         for axis in self.first.values:
-            at = 0 if axis == VIEWS else axis
-            shapes = {(*t.shape[:at], t.shape[at] // len(t.ids), *t.shape[at + 1 :]) for t in self.theirs + self.own}
-            for field in ("values",) if len(shapes) == 1 else ("starts", "ends"):
+            for field in ("starts", "ends") if self.is_padded(axis) else ("values",):
                 pairs = [pair for batch in self.pairs(field, axis) for pair in batch]
                 if pairs and all(len(own) == len(theirs) for own, theirs in pairs):
                     gap = max(abs(a - b) for own, theirs in pairs for a, b in zip(own, theirs, strict=True))
@@ -128,6 +130,7 @@ def localise(
 def _in_backward(compared: list[tuple[_Output, int]], slack: float) -> tuple[Parting | None, list[float] | None]:
     expected: float | None = None
     later: _Output | None = None
+    unfitting: Parting | None = None
     for output, axis in compared:
         batches = output.pairs("gradients", axis)
         factors = _factors(batches, slack)
@@ -136,6 +139,10 @@ def _in_backward(compared: list[tuple[_Output, int]], slack: float) -> tuple[Par
         meets_the_loss = later is None or output.first.outermost
         if factors is None and meets_the_loss:
             factors = _column_factors(output, slack)
+        # Padding may get a gradient that goes no further, so the layer before decides.
+        if factors is None and later is None and output.first.outermost and output.is_padded(axis):
+            unfitting = Parting("backward", "", "loss", 1.0)
+            continue
         if factors and max(factors) > (1 + 3 * slack) * min(factors):
             return None, factors
         factor = statistics.fmean(factors) if factors else math.inf
@@ -147,4 +154,4 @@ def _in_backward(compared: list[tuple[_Output, int]], slack: float) -> tuple[Par
                 else later.parting("backward", error)
             ), None
         expected, later = expected or factor, output
-    return None, None
+    return unfitting if later is None else None, None
