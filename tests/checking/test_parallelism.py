@@ -75,7 +75,7 @@ def test_pipeline_stages_raise_no_alarm(check_script):
     parts = {"loader": WHOLE_BATCH, "wrap": PIPELINE, "loss": "", "backward": f"optimizer.zero_grad()\n{step}"}
     result = check_script(program(seed=IMPORTS, **parts))
     assert_clean(result)
-    assert "pipeline" in result.checks[0].reason
+    assert "only the candidate may be" in result.checks[0].reason
 
 
 def test_a_reference_of_several_processes(warm_launcher, tmp_path, monkeypatch):

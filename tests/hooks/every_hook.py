@@ -15,7 +15,7 @@ from samerun._core.replay import Deal, Instructions
 folder = Path(sys.argv[1])
 without_a_loader = Deal(loops=[], untrained=[], table=[], place=0, width=1, size=1)
 told = Instructions(True, str(folder), str(folder), [(0, 1)], [], [], [], [[without_a_loader]], [], [], traced_turn=0)
-told.widens = True
+told.widens, told.pipelines = True, [[0]]
 (folder / "instructions").write_bytes(pickle.dumps(told))
 (folder / "overlay").mkdir()
 start.install(

@@ -99,3 +99,66 @@ TRAINER = """
 @pytest.mark.parametrize("version", "12")
 def test_trainers_fsdp_is_not_replaced_by_ddp(check_script, version):
     assert_same(check_script(TRAINER.replace("VERSION", version)))
+
+
+WHOLE_BATCH = "sampler = DistributedSampler(dataset, 1, 0)\nloader = DataLoader(dataset, 24, sampler=sampler)"
+STAGES = """
+    from torch.distributed import pipelining
+    model = net
+    if world > 1:
+        for number in (2, 3) if rank == 0 else (0, 1):
+            net[number] = nn.Identity()
+        stage = pipelining.PipelineStage(net, rank, world, torch.device("cpu"))
+        schedule = pipelining.SCHEDULE(stage, 3, loss_fn=F.cross_entropy)
+"""
+THROUGH_THE_STAGES = """
+    optimizer.zero_grad()
+    if world == 1:
+        F.cross_entropy(model(x), y).backward()
+    else:
+        schedule.step(x) if rank == 0 else schedule.step(target=y)
+"""
+NOISY = lines(LAYERS, "net[2][0] = nn.Dropout(0.3)")
+
+
+def staged(net=NOISY, schedule="ScheduleGPipe", wrap=STAGES, **parts):
+    fixed = {"loader": WHOLE_BATCH, "optimizer": ADAM, "loss": "", "backward": THROUGH_THE_STAGES}
+    return program(**{"net": net, "wrap": wrap.replace("SCHEDULE", schedule), **fixed, **parts})
+
+
+@pytest.mark.parametrize("schedule", [pytest.param("ScheduleGPipe", marks=thorough), "Schedule1F1B"])
+def test_a_pipeline_is_proved(check_script, schedule):
+    result = check_script(staged(schedule=schedule))
+    assert_same(result)
+    assert result.proof["parameters"] == 8
+
+
+def test_a_hundredth_in_a_later_stage_is_placed_in_its_layer(check_script):
+    result = check_script(staged(lines(NOISY, FAULT)))
+    assert len(alarms(result)) == 1 and "`2.1" in result.findings[0].message
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("parts", "code"),
+    [
+        ({"optimizer": ADAM.replace("0.01", "0.01, eps=1e-8 + 1e-3 * rank")}, "optimizer-mismatch"),
+        ({"net": lines(NOISY, "net[3].weight.data[0] += 0.01 * rank")}, "init-mismatch"),
+        ({"net": lines(NOISY, "net[2][0].p += 0.1 * rank")}, "noise-mismatch"),
+        ({"net": lines(NOISY, "net[2][0].train(rank == 0)")}, "mode-mismatch"),
+    ],
+)
+def test_a_fault_in_the_last_stage_alone(check_script, parts, code):
+    assert alarms(check_script(staged(**parts))) == [code]
+
+
+def test_stages_that_read_other_samples(check_script):
+    source = staged(loader=WHOLE_BATCH.replace("1, 0)", "1, 0, seed=rank)"))
+    assert_names(check_script(source, replay=False), "stage-mismatch", "DataLoader(")
+
+
+@thorough
+def test_stages_under_other_names_are_unproven(check_script):
+    wrap = STAGES.replace("        stage = ", "        model = net = nn.Sequential(net)\n        stage = ")
+    result = check_script(staged(wrap=wrap))
+    assert not alarms(result) and "under their own names" in result.checks[0].reason

@@ -29,6 +29,8 @@ COLLECTIVES = (
     *("scatter_object_list", "barrier", "monitored_barrier", "send", "recv"),
 )
 FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
+STAGE_FORWARD = "torch.distributed.pipelining.stage:_PipelineStageBase.forward_one_chunk"
+STAGE_REHEARSAL = "torch.distributed.pipelining.stage:PipelineStage._forward_metadata_inference"
 ZERO = (
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer",
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3",
@@ -128,6 +130,7 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         "torch.distributed.tensor._api:_FromTorchTensor.forward",
         "torch.distributed._tensor.api:_FromTorchTensor.forward",
         "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
+        *(STAGE_FORWARD, STAGE_REHEARSAL),
         "torch.distributed.algorithms.join:Join.__init__",
     ),
     "optimizer": (

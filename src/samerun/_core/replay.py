@@ -128,6 +128,9 @@ class Instructions:
     amended: list[tuple[Call, dict[str, Any]]] = field(default_factory=list)
     # Instead of training, describe the samples that each data set holds.
     census: bool = False
+    # Each replica's ranks by pipeline stage; and for the key of a stage's model, that of the lead's.
+    pipelines: list[list[int]] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
     # A side is compared with itself, to see whether compiling changes its steps.
     alone: Literal["eager", "compiled"] | None = None
 

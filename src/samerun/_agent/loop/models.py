@@ -91,6 +91,8 @@ class _Known:
 # torch's weak mapping asks each key for an attribute, which a wrapper that is still being built cannot answer.
 _births: ByIdentity[_Birth] = ByIdentity()
 _models: ByIdentity[Model | None] = ByIdentity()
+# The keys of models that are a part of another run's, with that one's.
+aliases: dict[str, str] = {}
 _order = itertools.count()
 _born_so_far = [0]
 _known = PerReplica(_Known)
@@ -223,7 +225,7 @@ def _adopt(module: nn.Module) -> Model:
         own, born = layout(root), birth_order(root)
         uncalled = {id(other): other for other in others if other not in known.roots and birth_order(other) < born}
         twins = bisect.bisect_left(known.births[own], born) + sum(layout(other) == own for other in uncalled.values())
-        known.roots[root] = Model(root, f"{own}-{twins}")
+        known.roots[root] = Model(root, aliases.get(key := f"{own}-{twins}", key))
         bisect.insort(known.births[own], born)
         _absorb_parts(known, known.roots[root])
         if known.kept is not None:

@@ -18,6 +18,7 @@ def install(instructions: str) -> None:
         paired_batches,
         paired_draws,
         paired_rows,
+        pipeline_stages,
         printing,
         replicas_in_turn,
         seeding,
@@ -32,7 +33,7 @@ def install(instructions: str) -> None:
     alone = (float32, full_products, compiling, seeding, weight_comparison, step_comparison, replicas_in_turn)
     # In this order, each listener sees what the earlier ones have made alike.
     paired = (
-        *(float32, full_products, compiling, kinks, hidden_draws, loaded_weights),
+        *(float32, full_products, compiling, kinks, hidden_draws, loaded_weights, pipeline_stages),
         *(seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
         *(evaluations, printing, tracing, calls, settings, step_comparison, replicas_in_turn),
     )

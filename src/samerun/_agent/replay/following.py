@@ -172,7 +172,7 @@ def _note_movement(name: str, entry: Entry, values: Tensor) -> None:
 
 
 def _note_start(name: str, entry: Entry, own: Tensor, found: Difference, theirs: tuple[float, float]) -> None:
-    if entry.kind == "loose" or stage.rank() or not (count := own.numel()):
+    if entry.kind == "loose" or not stage.is_first_replica() or not (count := own.numel()):
         return
     means, deviations = zip(theirs, saved_tensors.moments(own), strict=True)
     spread = deviations[0] * deviations[1]

@@ -52,7 +52,7 @@ def _forward(forward: steps.Forward) -> None:
     if not layers:
         return
     key = f"modes {modules.name_of(forward.module)}{'' if forward.with_gradients else ' without gradients'}"
-    own = [name for name, layer in layers if not layer.training]
+    own = sorted(name for name, layer in layers if not layer.training)
     theirs = facts.note(key, own, lambda: stage.here(forward.stack))
     if theirs != own:
         differing = [layer for name, layer in layers if (name in own) != (name in theirs)]

@@ -49,6 +49,10 @@ def rank() -> int:
     return _rank
 
 
+def is_first_replica() -> bool:
+    return rank() in (told.pipelines[0] if told.pipelines else [0])
+
+
 def deals() -> list[Deal]:
     return told.deals[rank()] if rank() < len(told.deals) else []
 

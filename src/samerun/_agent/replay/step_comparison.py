@@ -198,8 +198,9 @@ def _note_tensors(optimizer: Optimizer, names: dict[int, str], own: set[int]) ->
             if isinstance(module, nn.modules.batchnorm._NormBase) and module.training:
                 facts.note(f"momentum {name.rpartition('.')[0]}", module.momentum, lambda: _built_at(module))  # noqa: B023
     stale = sum(id(tensor) not in names and tensor.requires_grad for tensor in steps.trained_by(optimizer))
-    for key, value in (("frozen", frozen), ("unheld", unheld), ("ties", ties), ("stale", stale if unheld else 0)):
-        facts.note(key, value)
+    for key, value in (("frozen", frozen), ("unheld", unheld), ("ties", ties)):
+        facts.note(key, sorted(value))
+    facts.note("stale", stale if unheld else 0)
 
 
 def _built_at(module: nn.Module) -> Any:

@@ -166,7 +166,7 @@ def _note_moved(entry: Entry, difference: Difference) -> None:
     name = difference.name
     # Ranks but the first often leave a copy that they never use as it was built, and DDP sends them its buffers.
     is_rounding = difference.error <= 2**-22 * difference.size + 1e-4 * difference.reference
-    if (stage.rank() == 0 or entry.is_used) and not is_rounding and _reports[name] < _MOST_REPORTS_OF_A_TENSOR:
+    if (stage.is_first_replica() or entry.is_used) and not is_rounding and _reports[name] < _MOST_REPORTS_OF_A_TENSOR:
         _reports[name] += 1
         stage.report.moved.append(Moved(stage.turn(), entry.kind, difference, stage.here(entry.stack)))
 
@@ -199,7 +199,7 @@ def _forward(forward: steps.Forward) -> None:
 
 def _glance(moment: str) -> None:
     """At what is saved or left at the end. Only one rank may be here, so shards are left out."""
-    if stage.rank() == 0 and stage.in_range() and _last_boundary + 1 == stage.turn() not in stage.told.resumed:
+    if stage.is_first_replica() and stage.in_range() and _last_boundary + 1 == stage.turn() not in stage.told.resumed:
         tensors = {name: entry for name, entry in entries().items() if not is_distributed(entry.tensor)}
         known = {name: entry for name, entry in tensors.items() if name in latest and awaited is None}
         follow(moment, known, _note_moved, overwrite=False)

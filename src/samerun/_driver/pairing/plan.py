@@ -18,6 +18,7 @@ from samerun._driver.evidence.draw_sites import noise_sites
 from samerun._driver.evidence.epochs import Share, contents, shares_by_loader
 from samerun._driver.pairing.paired_steps import Reach, fewest_turns, reach_of, real_steps, step_of, turn_of
 from samerun._driver.pairing.room import Room
+from samerun._driver.pairing.stages import Stages, stages_of
 from samerun._driver.records.run import Run
 from samerun._driver.records.stream import Stream
 
@@ -70,6 +71,8 @@ class Plan:
         )
 
     def instructions(self, side: int) -> Instructions:
+        stages = stages_of(self.reference, self.candidate) if side else Stages([], {})
+        assert isinstance(stages, Stages)
         run = self.candidate if side else self.reference
         return Instructions(
             lead=False,
@@ -85,6 +88,8 @@ class Plan:
             axis=self.axis,
             substitute=self.substitute,
             paired=self.paired,
+            pipelines=stages.pipelines,
+            aliases=stages.aliases,
             widens=any(map(_has_narrow_weights, (self.reference, self.candidate))),
         )
 
@@ -117,8 +122,8 @@ def _shuffles(stream: Stream) -> bool:
 def make_plan(reference: Run, candidate: Run, each: int, room: Room) -> Plan:
     """At least `each` steps of each optimizer are replayed."""
     sides = (reference, candidate)
-    if any(run.first.parallel("pipeline") for run in sides):
-        raise Unproven("it does not cover pipeline parallelism")
+    if isinstance(obstacle := stages_of(reference, candidate), str):
+        raise Unproven(obstacle)
     fewest = min(fewest_turns(reference, each), *map(real_steps, sides))
     orders = [[step.optimizer for step in run.first.steps[:fewest]] for run in sides]
     if not fewest or orders[0] != orders[1]:

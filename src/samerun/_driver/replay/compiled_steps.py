@@ -30,6 +30,8 @@ def compare_compiled(experiment: Experiment, trial: Trial) -> list[CompiledSteps
         found.append(outcome := CompiledSteps(setup.name, location(reports[0].compiled_at)))
         if not experiment.workspace.settings.compiled:
             outcome.obstacle = "that was turned off with --no-compiled"
+        elif run.first.parallel("pipeline"):
+            outcome.obstacle = "it is split into pipeline stages"
         elif setup.gpus or run.device == "xla":
             outcome.obstacle = f"it would be compiled for {'the CPU, and not for a GPU' if setup.gpus else 'XLA'}"
         else:

@@ -25,6 +25,7 @@ from samerun._driver.launch.workspace import Setup, Workspace
 from samerun._driver.pairing.paired_steps import step_of
 from samerun._driver.pairing.plan import Plan, Unproven
 from samerun._driver.pairing.room import Room
+from samerun._driver.pairing.stages import joined
 from samerun._driver.records.replayed import ReplayedStep, relative
 
 # One unit in the last place of a float32.
@@ -98,7 +99,7 @@ def _reports(order: Order, watch: Watch, failures: list[str]) -> list[Report]:
     whole = [report for report in reports if report.ending != "crashed" or order.is_optional]
     if len({report.rank for report in whole}) < len(order.instructions.deals) and not order.is_optional:
         raise _failure(order.setup.name, watch, failures)
-    return whole
+    return joined(whole, order.instructions.pipelines)
 
 
 def _failure(side: str, watch: Watch, failures: list[str]) -> Unproven:
