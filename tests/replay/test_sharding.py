@@ -91,7 +91,8 @@ TRAINER = """
     arguments = TrainingArguments("out", 8 // world, num_train_epochs=1, save_strategy="no", **sharding)
     trainer = Trainer(model, arguments, train_dataset=rows)
     trainer.train()
-    assert trainer.is_fsdp_enabled
+    trainer.save_model()
+    assert type(trainer.model_wrapped).__name__ in ("FullyShardedDataParallel", "FSDPGPT2LMHeadModel")
 """
 
 

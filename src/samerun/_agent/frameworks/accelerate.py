@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from typing import Any, ClassVar
 
 from samerun._agent.frameworks.base import Framework, Gpus
@@ -70,6 +71,7 @@ def _shard(gpus: Gpus, call: Call, state: Any, /, *args: Any, **kwargs: Any) -> 
     kinds, plugin = type(state.distributed_type), kwargs.get("fsdp_plugin")
     if plugin is not None and state.distributed_type == kinds.MULTI_CPU and gpus.ask("Accelerate's FSDP"):
         state.distributed_type, state.fsdp_plugin = kinds.FSDP, plugin
+        sys.modules["accelerate.state"].PartialState._shared_state["distributed_type"] = kinds.FSDP
         if state.mixed_precision != "no":
             plugin.set_mixed_precision(state.mixed_precision)
 

@@ -23,6 +23,7 @@ def install() -> None:
         intercept("torch.distributed.device_mesh:DeviceMesh.__init__", Layer.STAND_IN, _make_mesh)
         fsdp = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
         intercept(f"{fsdp}.__init__", Layer.STAND_IN, _shard)
+        intercept("torch.distributed.fsdp._flat_param:FlatParamHandle.flat_param_to", Layer.STAND_IN, _offload)
         refusal = "torch.distributed.fsdp._init_utils:_check_module_states_for_sync_module_states"
         intercept(refusal, Layer.STAND_IN, lambda call, states: switch.ask("FSDP's sync_module_states") or call(states))
     if switch.on:
@@ -115,3 +116,10 @@ def _shard(call: Call, /, *args: Any, **kwargs: Any) -> None:
     if device is not None or switch.on:
         kwargs["device_id"] = devices.translate("cuda" if device is None else device, "FSDP on {!r}")
     call(*args, **kwargs)
+
+
+def _offload(call: Call, handle: Any, /, *args: Any, **kwargs: Any) -> None:
+    """FSDP frees the gathered parameter once it has moved it to the CPU, so that move must be a copy."""
+    if switch.on and not handle.is_sharded(handle.flat_param):
+        handle.flat_param.data = handle.flat_param.data.clone()
+    call(handle, *args, **kwargs)
