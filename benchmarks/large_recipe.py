@@ -5,6 +5,7 @@ It needs trl and peft, which `make bench-large` installs.
 
 import json
 import random
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -15,9 +16,11 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 RECIPE = """
     -m trl.scripts.sft --model_name_or_path llama --dataset_name data --output_dir out --report_to none
-    --use_peft --lora_dropout 0 --dtype bfloat16 --bf16 True --gradient_checkpointing --fsdp --fsdp_config fsdp.json
-    --per_device_train_batch_size {16/n} --num_train_epochs 2 --learning_rate 2e-4 --save_strategy no
+    --use_peft --lora_dropout 0 --dtype bfloat16 --bf16 True --gradient_checkpointing
+    --num_train_epochs 2 --learning_rate 2e-4 --save_strategy no
 """
+LAUNCH = "-m torch.distributed.run --standalone --nproc-per-node 4"
+SHARDED = "--per_device_train_batch_size 4 --fsdp --fsdp_config fsdp.json"
 WORDS = [f"w{number}" for number in range(500)]
 
 
@@ -40,7 +43,10 @@ def check(name: str, version: int, *arguments: str) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         prepare(folder, version)
-        cost = samerun(["check", "--shrink", "--json", "result.json", "-n", "4", *RECIPE.split(), *arguments], folder)
+        reference = [sys.executable, *RECIPE.split(), "--per_device_train_batch_size", "16"]
+        candidate = [sys.executable, *LAUNCH.split(), *RECIPE.split(), *SHARDED.split(), *arguments]
+        sides = ["--reference", shlex.join(reference), "--candidate", shlex.join(candidate)]
+        cost = samerun(["check", "--shrink", "--json", "result.json", *sides], folder)
         assert (folder / "result.json").exists(), cost.output
         result = json.loads((folder / "result.json").read_text())
         codes = [finding["code"] for finding in result["findings"]]

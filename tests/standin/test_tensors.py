@@ -132,3 +132,9 @@ def test_missing_gpus_are_dealt_round_the_real_ones():
     switch.on = True
     dealt = [devices.translate(name, "") for name in ("cuda:2", 7, torch.device("cuda", 4))]
     assert [str(device) for device in dealt] == ["cuda:0", "cuda:1", "cuda:0"]
+
+
+@isolated(JOB)
+def test_a_product_in_a_wider_type():
+    one = torch.full((1, 257), 1.0, dtype=torch.bfloat16, device="cuda")
+    assert torch.mm(one, one.T, out_dtype=torch.float32).item() == 257

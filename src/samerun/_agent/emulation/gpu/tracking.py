@@ -184,7 +184,15 @@ def _reader_is_told(func: Any) -> bool:
     return frame is not None and not switch.brings_kernels(switch.module_of(frame).partition(".")[0])
 
 
+def _multiply(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Only CUDA gives a product in a wider type than its operands."""
+    if (wide := kwargs.pop("out_dtype", None)) is not None:
+        args = tuple(value.type(wide) if isinstance(value, torch.Tensor) else value for value in args)
+    return _compute(func, args, kwargs)
+
+
 _SPECIAL: dict[str, Callable[[Any, Args, Kwargs], Any]] = {
+    **dict.fromkeys(("addmm", "baddbmm", "bmm", "mm"), _multiply),
     "__get__": _read,
     "_parse_to": _parse_to,
     "as_tensor": _as_tensor,

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from samerun._agent.hooks.intercept import original
+
 # Its kernels last as long as it does.
 _library = torch.library.Library("aten", "IMPL")
 
@@ -57,8 +59,8 @@ def register(operator: Any, key: str, kernel: Callable[..., Any]) -> None:
 def cast(value: Any, source: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
     """`value`, or each item of a list, as `target` if it is a CPU tensor of a `source` type."""
     if isinstance(value, torch.Tensor):
-        # Not through `to`, where the replay widens every cast to 16 bits.
-        return value.type(target) if value.dtype in source and value.is_cpu else value
+        # The replay widens every cast to 16 bits.
+        return original(torch.Tensor.type)(value, target) if value.dtype in source and value.is_cpu else value
     if isinstance(value, list | tuple):
         return type(value)(map(functools.partial(cast, source=source, target=target), value))
     return value
