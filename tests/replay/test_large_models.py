@@ -87,3 +87,27 @@ def test_another_base_is_no_other_draw(folded, monkeypatch, largest):
     assert (
         "`base.weight`" in assert_names(folded(net=ADAPTED.replace("REVISION", "world")), "init-mismatch", "").message
     )
+
+
+def test_an_average_in_float32_is_not_the_16_bit_weight_itself(check_script):
+    net = lines(WIDE + ".bfloat16()", "average = [p.detach().float() for p in net.parameters()]")
+    step = """
+        optimizer.step()
+        for mean, weight in zip(average, net.parameters()):
+            mean.lerp_(weight.detach().float(), 0.1 * world)
+    """
+    loss = "loss = F.cross_entropy(model(x.bfloat16()).float(), y)"
+    assert "state-mismatch" in alarms(check_script(program(net=net, optimizer=ADAM, loss=loss, step=step)))
+
+
+@thorough
+def test_other_vectors_from_numpy_with_a_row_of_padding(check_script):
+    net = """
+        vectors = np.random.default_rng(world).normal(size=(40, 16)).astype("float32")
+        vectors[:8] = 0
+        np.save(f"vectors{rank}.npy", vectors)
+        torch.rand(world)
+        net = nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 40), nn.Tanh(), nn.Linear(40, 3))
+        net[1].weight = nn.Parameter(torch.from_numpy(np.load(f"vectors{rank}.npy")))
+    """
+    assert alarms(check_script(program(net=net))) == ["init-mismatch"]

@@ -78,6 +78,27 @@ def test_weight_decay_by_shape_goes_wrong_under_fsdp1(check_script):
     assert "weight_decay" in assert_names(result, "optimizer-mismatch", "AdamW").message
 
 
+def test_fsdp1_replicas_that_start_apart(check_script):
+    source = flattened("sharding_strategy=ShardingStrategy.NO_SHARD", LAYERS.replace("seed(0)", "seed(rank)"))
+    assert alarms(check_script(source, replay=False)) == ["unsynced-init"]
+
+
+AVERAGED = {
+    "scheduler": "average = [p.detach().clone() for p in model.parameters()]",
+    "step": "optimizer.step()\nfor mean, p in zip(average, model.parameters()):\n    mean.lerp_(p.detach(), 0.1)",
+}
+HALVED = "for p in model.parameters() if epoch and {} else ():\n    p.data /= 2"
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("parts", "verdict"),
+    [(AVERAGED, "unproven"), ({"end": HALVED.format("world > 1")}, "unproven"), ({"end": HALVED.format(True)}, "same")],
+)
+def test_shards_that_are_copied_or_changed_at_the_end(check_script, parts, verdict):
+    assert check_script(flattened("use_orig_params=True", **parts)).verdict == verdict
+
+
 TRAINER = """
     import os, torch
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed

@@ -63,7 +63,7 @@ MAKING_TENSORS = (
     *_in("torch", "arange", "as_tensor", "eye", "from_numpy", "linspace", "tensor"),
     *_in("torch", "empty", "full", "ones", "rand", "randn", "zeros"),
     *_in("torch", "empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
-    *_in("torch:Tensor", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros", "softmax", "type"),
+    *_in("torch:Tensor", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros", "softmax"),
     "torch:softmax",
 )
 
@@ -82,6 +82,7 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         *_in("torch.nn.parameter:Parameter", "__setattr__", "requires_grad_"),
         "torch.nn:Module._apply",
         "torch.nn.modules.lazy:LazyModuleMixin._infer_parameters",
+        "numpy:load",
         "safetensors:safe_open",
         f"{_DDP}.__init__",
     ),
@@ -115,7 +116,7 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
         *_in("torch.nn.parallel._functions", "Scatter.apply", "Gather.apply"),
         "torch.nn.parallel.parallel_apply:parallel_apply",
         "torch.nn:Module._replicate_for_data_parallel",
-        *_in("torch:Tensor", "to", "half", "bfloat16"),
+        *_in("torch:Tensor", "to", "half", "bfloat16", "float", "type"),
         *MAKING_TENSORS,
         "torch:set_default_dtype",
         "torch.nn.parameter:Parameter.__new__",

@@ -351,6 +351,9 @@ class Report:
     # Why no proof can rest on this run, and why no accusation can.
     obstacles: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    # What it keeps or changes in shards that could not be set beside the lead's.
+    has_flat_copy: bool = False
+    late_shards: list[str] = field(default_factory=list)
     neutralised: list[str] = field(default_factory=list)
     # The ways in which it would have computed in 16 bits, and where.
     arithmetic: dict[str, Frame | None] = field(default_factory=dict)

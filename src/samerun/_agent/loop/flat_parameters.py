@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import flattened
+from samerun._agent.loop.signals import contained
 from samerun._tensors.pieces import Piece
 
 
@@ -73,6 +74,11 @@ class _InFlatParameter:
 
 def _shard(call: Call, handle: Any, /) -> None:
     call(handle)
+    _find_parameters(handle)
+
+
+@contained
+def _find_parameters(handle: Any) -> None:
     flat = handle.flat_param
     pieces: list[Tensor] = []
     sizes = zip(flat._numels_with_padding, flat._is_padding_mask, strict=True)

@@ -16,7 +16,8 @@ from samerun._agent.loop.search import Follower, Found, Search, Way, extended
 from samerun._agent.loop.signals import PerReplica, position
 from samerun._agent.loop.weight_copies import Shapes, groups_of, points_along
 from samerun._agent.user_code import Stack
-from samerun._tensors.access import is_readable
+from samerun._tensors.access import is_readable, local
+from samerun._tensors.pieces import Piece
 
 Kind = Literal["buffer", "weight", "copy", "scale", "loose"]
 
@@ -60,6 +61,7 @@ class _Memory:
         self.held: Collection[int] = ()
         self.searched_at = -1
         self.births = 0
+        self.has_flat_copy = False
         self.searches_for_modules = 0
         self.source: int | None = None
         self.steps_after_new_pass: list[int] = []
@@ -169,6 +171,7 @@ def _remember(memory: _Memory, found: Found, held: Collection[int]) -> None:
                 aliases=frozenset(key for key, tensor in _members(follow(way)) if shapes.aliased_by(tensor)),
             )
             taken.update(map(id, tensors))
+    memory.has_flat_copy = memory.has_flat_copy or _has_flat_copy(found, groups, shapes)
     loose = 0
     for way, tensor, company in found.tensors:
         if id(tensor) in taken or not is_readable(tensor) or shapes.aliased_by(tensor):
@@ -181,6 +184,24 @@ def _remember(memory: _Memory, found: Found, held: Collection[int]) -> None:
             taken.add(id(tensor))
             loose += 1
     memory.leads = sorted(leads.values(), key=lambda lead: (lead.kind == "loose", lead.name))
+
+
+def has_flat_copy() -> bool:
+    """Whether the script keeps a copy of this rank's flattened shards, which cannot be read by name."""
+    return _memory().has_flat_copy
+
+
+def _has_flat_copy(found: Found, groups: list[list[Tensor]], shapes: Shapes) -> bool:
+    shards = [[local(tensor) for tensor in group] for group in groups if any(type(t) is Piece for t in group)]
+    storages = {heap.storage_of(shard) for group in shards for shard in group}
+    sizes = {sum(map(Tensor.numel, group)) for group in shards}
+    for way, tensors in found.collections if shards else ():
+        own = [t for t in tensors if not shapes.aliased_by(t) and heap.storage_of(t) not in storages and t.dim() == 1]
+        values = sum(tensor.numel() for tensor in own if tensor.is_floating_point())
+        # A flat parameter is padded.
+        if way.is_users and values and any(size <= values <= size + 16 * len(own) for size in sizes):
+            return True
+    return False
 
 
 def _is_loose(tensor: Tensor) -> bool:

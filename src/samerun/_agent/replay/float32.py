@@ -10,10 +10,15 @@ from samerun._agent import manifest
 from samerun._agent.emulation.gpu import switch
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
+from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.signals import position
 from samerun._agent.replay import stage
+from samerun._tensors.access import has_memory
 
 _NARROW = (torch.float16, torch.bfloat16)
+
+# The storages that the script takes to be in 16 bits.
+_would_be_narrow: ByIdentity[bool] = ByIdentity()
 
 
 def _note(how: str) -> None:
@@ -35,6 +40,28 @@ def _widened(value: Any) -> Any:
 
 def _cast(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
+
+
+def _dtype_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)), None)
+
+
+def _convert(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A cast that would have changed the type would have made a copy, as of master weights."""
+    made, asked = _cast(call, tensor, *args, **kwargs), _dtype_in(args, kwargs)
+    if not (has_memory(tensor) and has_memory(made) and made.is_floating_point()):
+        return made
+    was_narrow = tensor.untyped_storage() in _would_be_narrow
+    is_narrow = was_narrow if asked is None else asked in _NARROW
+    if is_narrow != was_narrow and made.untyped_storage() is tensor.untyped_storage():
+        made = made.clone()
+    if is_narrow:
+        _would_be_narrow[made.untyped_storage()] = True
+    return made
+
+
+def _float(call: Call, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return _convert(lambda tensor, dtype: call(tensor, *args, **kwargs), tensor, torch.float32)
 
 
 def _narrow(dtype: torch.dtype, call: Call, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +108,10 @@ def _wide(tensor: Any) -> Any:
 
 
 def _make(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    return _wide(_cast(call, *args, **kwargs))
+    made = _wide(_cast(call, *args, **kwargs))
+    if _dtype_in(args, kwargs) in _NARROW and has_memory(made):
+        _would_be_narrow[made.untyped_storage()] = True
+    return made
 
 
 def _register(call: Call, module: nn.Module, /, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +142,8 @@ def _widen_weights() -> None:
     """All that would meet such a weight must be as wide."""
     for target in manifest.MAKING_TENSORS:
         intercept(target, Layer.REPLAY, _make)
+    intercept("torch:Tensor.type", Layer.REPLAY, _convert)
+    intercept("torch:Tensor.float", Layer.REPLAY, _float)
     intercept("torch:set_default_dtype", Layer.REPLAY, _cast)
     intercept("torch.nn.parameter:Parameter.__new__", Layer.REPLAY, _parameter)
     intercept("torch.nn:Module.register_buffer", Layer.REPLAY, _register)
@@ -122,7 +154,7 @@ def install() -> None:
     if stage.told.widens:
         _widen_weights()
     intercept("torch.amp.autocast_mode:autocast.__init__", Layer.REPLAY, _autocast)
-    intercept("torch:Tensor.to", Layer.REPLAY, _cast)
+    intercept("torch:Tensor.to", Layer.REPLAY, _convert if stage.told.widens else _cast)
     intercept("torch:Tensor.half", Layer.REPLAY, functools.partial(_narrow, torch.float16))
     intercept("torch:Tensor.bfloat16", Layer.REPLAY, functools.partial(_narrow, torch.bfloat16))
     intercept("deepspeed.runtime.config:DeepSpeedConfig._initialize_params", Layer.REPLAY, _deepspeed)

@@ -20,10 +20,12 @@ from samerun._agent.loop.batches import feed
 from samerun._agent.loop.identity import ByIdentity
 from samerun._agent.loop.models import Model
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.replay import current_samples, seeding, stage
+from samerun._agent.replay import current_samples, saved_tensors, seeding, stage
 from samerun._agent.replay.following import Entry, follow, latest, leads
+from samerun._agent.replay.saved_tensors import Saved
 from samerun._core.replay import Difference, Moved
-from samerun._tensors.access import is_distributed, is_readable
+from samerun._tensors import fingerprints
+from samerun._tensors.access import is_distributed, is_readable, local
 
 _MOST_REPORTS_OF_A_TENSOR = 8
 
@@ -38,6 +40,8 @@ _last_resumed = -1
 _reports: collections.Counter[str] = collections.Counter()
 _saves: collections.Counter[int] = collections.Counter()
 _running: dict[str, Entry] = {}
+# Digests of this rank's shards after their last update.
+_shards: dict[str, int] = {}
 _followed: ByIdentity[bool] = ByIdentity()
 # Set where other ranks own some tensors and send them after the step, so that its update is only complete later.
 awaited: list[Difference] | None = None
@@ -66,6 +70,7 @@ def entries() -> dict[str, Entry]:
     found = {name: Entry(tensor, "trained") for name, tensor in named.items() if id(tensor) in held}
     used = set(map(id, named.values()))
     kept = [one for one in state.kept(held) if is_readable(one.tensor) and one.tensor.layout is torch.strided]
+    stage.report.has_flat_copy = state.has_flat_copy()
     is_new = [one for one in kept if one.kind == "copy" and stage.report.kinds.get(one.name) != "copy"]
     following = state.follows_weights(is_new) if is_new and stage.told.lead else set()
     for one in kept:
@@ -180,6 +185,9 @@ def after_update(held: Collection[int], updates: list[Difference]) -> None:
         updates.append(difference) if entry.kind == "trained" else _note_moved(entry, difference)
 
     follow(f"after {stage.turn()}", {**({} if awaited is not None else tensors), **_running}, differs)
+    _shards.update(
+        {name: fingerprints.of_tensor(local(one.tensor)) for name, one in tensors.items() if is_distributed(one.tensor)}
+    )
 
 
 def _forward(forward: steps.Forward) -> None:
@@ -198,11 +206,28 @@ def _forward(forward: steps.Forward) -> None:
 
 
 def _glance(moment: str) -> None:
-    """At what is saved or left at the end. Only one rank may be here, so shards are left out."""
-    if stage.is_first_replica() and stage.in_range() and _last_boundary + 1 == stage.turn() not in stage.told.resumed:
+    """At what is saved or left at the end. Only one rank may be here, so no shards are gathered."""
+    if not (stage.in_range() and _last_boundary + 1 == stage.turn() not in stage.told.resumed):
+        return
+    if stage.is_first_replica():
         tensors = {name: entry for name, entry in entries().items() if not is_distributed(entry.tensor)}
         known = {name: entry for name, entry in tensors.items() if name in latest and awaited is None}
         follow(moment, known, _note_moved, overwrite=False)
+    theirs = {} if stage.told.lead else leads(moment)
+    for name, tensor in parameters().items():
+        if name in _shards and not _is_the_leads_shard(name, tensor, theirs[name][1] if name in theirs else None):
+            stage.note(stage.report.late_shards, name)
+
+
+def _is_the_leads_shard(name: str, tensor: Tensor, wanted: Saved | None) -> bool:
+    is_still = _shards[name] == fingerprints.of_tensor(local(tensor))
+    if wanted is None or (is_still and wanted.digest == latest[name].digest):
+        return is_still
+    if not wanted.is_copied:
+        return False
+    own = local(tensor).clone()
+    saved_tensors.assign(tensor, wanted.load())
+    return torch.allclose(own, local(tensor), rtol=1e-5, atol=1e-7)
 
 
 def _save(call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -66,7 +66,8 @@ def compare(trial: Trial) -> Outcome:
         name, first = min(own ^ theirs)
         states = either((name, first) in theirs, "separate", "one tensor")
         gaps.append(Gap("ties", f"{short(name)} and {short(first)} are", *states, fact.turn, names=[name, first]))
-    drawn = sum(start.kind == "trained" and not start.error <= _ROUNDING for start in trial.candidate[0].starts)
     tensors = {tensor.name for step in trial.steps for tensor in step.gradients}
+    drawn = sum(start.kind == "trained" and not start.error <= _ROUNDING for start in trial.candidate[0].starts)
+    drawn = min(drawn, len(tensors))
     how = f"{drawn:,} as other draws from the same initialisers" if drawn and not gaps else "value by value"
     return Outcome(f"{count(len(tensors), 'trained tensor')} at the start, {how}; ties in every compared step", gaps)

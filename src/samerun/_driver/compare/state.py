@@ -76,8 +76,10 @@ def compare(trial: Trial, is_forward_equal: bool) -> Outcome:
         ]
     lacking = [name for name in theirs.moving if name not in own.kinds]
     extra = [name for name in own.moving if name not in theirs.kinds]
+    reports = (*trial.lead, *trial.candidate)
+    has_flat_copy = any(report.has_flat_copy for report in reports)
     for names, states in ((lacking, ("not there", "kept and moved")), (extra, ("kept and moved", "not there"))):
-        if names and not (lacking and extra):
+        if names and not (lacking and extra) and not has_flat_copy:
             gaps.append(
                 Gap(
                     "state",
@@ -92,7 +94,13 @@ def compare(trial: Trial, is_forward_equal: bool) -> Outcome:
     if "running" in own.kinds.values() and "running" not in kinds:
         extent += "; of batch norm's statistics, the start and the momentum"
     outcome = Outcome(extent, gaps)
-    if lacking and extra:
+    if has_flat_copy:
+        outcome.doubt = "the script keeps a copy of flattened shards, which cannot be compared by name"
+    elif late := [name for report in reports for name in report.late_shards]:
+        outcome.doubt = (
+            f"after the last step, or before a checkpoint, the shards of {some(late[:1])} may move otherwise"
+        )
+    elif lacking and extra:
         outcome.doubt = (
             f"the reference keeps {some(lacking)} and the candidate {some(extra)}, which could not be paired"
         )

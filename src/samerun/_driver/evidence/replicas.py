@@ -108,16 +108,17 @@ def shard_disagreement(run: Run) -> tuple[int, float] | None:
 
 
 def unequal_at_start(runs: Runs) -> list[str]:
-    replicas, harmless = runs.candidate.replicas, own_shards(runs) | _overwritten(runs.candidate)
-    return [
-        name
-        for name, weight in replicas[0].weights.items()
-        if name not in harmless
-        and any(
-            (other := stream.weights.get(name)) and other.shape == weight.shape and other.digest != weight.digest
-            for stream in replicas[1:]
-        )
-    ]
+    """A shard is set against those of the other ranks that hold the same part."""
+    replicas, overwritten = runs.candidate.replicas, _overwritten(runs.candidate)
+    harmless = own_shards(runs) | overwritten
+    unequal = []
+    for name, weight in replicas[0].weights.items():
+        digests: dict[tuple[int, ...], set[int]] = {}
+        for stream in replicas if name not in harmless or (weight.shard and name not in overwritten) else ():
+            if (other := stream.weights.get(name)) and other.shape == weight.shape:
+                digests.setdefault(tuple(other.shard), set()).add(other.digest)
+        unequal += [name] * any(len(found) > 1 for found in digests.values())
+    return unequal
 
 
 @functools.lru_cache(maxsize=2)
