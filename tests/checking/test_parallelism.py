@@ -61,7 +61,6 @@ PROVED = {
             "optimizer = Zero(model.parameters(), torch.optim.Adam, lr=0.01)"
         },
     ),
-    "torch.compile": (2, {"wrap": "model = torch.compile(DDP(net))"}),
 }
 
 

@@ -270,7 +270,8 @@ def test_a_weight_that_is_read_before_the_model_is_initialised(prove):
 NORMALISED = "net = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 3))"
 
 
-@pytest.mark.parametrize(("gpus", "found"), [("0,1,2,3", ["batch-coupling"]), pytest.param("0,1", [], marks=thorough)])
+@thorough
+@pytest.mark.parametrize(("gpus", "found"), [("0,1,2,3", ["batch-coupling"]), ("0,1", [])])
 def test_batch_norm_in_the_parts_of_dataparallel(check_script, gpus, found):
     source = program(
         group='os.environ.setdefault("RANK", "0")\nif os.environ.setdefault("WORLD_SIZE", "1") != "1":\n'
@@ -357,6 +358,7 @@ def test_two_loaders_that_each_have_a_thread(prove):
     assert result.reference.samples == result.candidate.samples == 960
 
 
+@thorough
 def test_a_mean_over_tokens_whose_padding_is_zeroed_inside_the_model(prove):
     parts = {
         "dataset": "dataset = [X[row, : 1 + row * row % 97 // 17, None] for row in range(240)]",
