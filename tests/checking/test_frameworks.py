@@ -23,8 +23,9 @@ class Net(nn.Module):
         return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 """
 ACCELERATE = """
-from accelerate import Accelerator
+from accelerate import Accelerator, utils
 accelerator = Accelerator(gradient_accumulation_steps=4 // world)
+utils.set_seed(0)
 model = Net()
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, {length})

@@ -54,9 +54,9 @@ def _choose_device(gpus: Gpus, call: Call, state: Any) -> None:
         state.device = gpus.own_device(state._shared_state.get("local_process_index", 0))
 
 
-def _backend(gpus: Gpus, call: Call) -> Any:
+def _backend(gpus: Gpus, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """Its FSDP plugin refuses to synchronise the first weights on a CPU."""
-    kind, *rest = call()
+    kind, *rest = call(*args, **kwargs)
     is_for_fsdp = kind in (None, "cpu") and gpus.calling_module() == "accelerate.utils.dataclasses"
     return "cuda" if is_for_fsdp and gpus.ask("Accelerate's FSDP") else kind, *rest
 
