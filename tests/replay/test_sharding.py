@@ -78,6 +78,29 @@ def test_weight_decay_by_shape_goes_wrong_under_fsdp1(check_script):
     assert "weight_decay" in assert_names(result, "optimizer-mismatch", "AdamW").message
 
 
+MESH = 'from torch.distributed.device_mesh import init_device_mesh\nmesh = init_device_mesh("cpu", (world,))'
+FSDP2 = "from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net, mesh=mesh)"
+SPLIT = """
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    torch.manual_seed(0)
+    net[1][0].p = 0.0
+    model = parallelize_module(net, mesh, {"1.2": ColwiseParallel(), "2.1": RowwiseParallel()})
+    net[2][1].weight.register_hook(lambda gradient: gradient * (1.01 if world > 1 else 1))
+"""
+
+
+@thorough
+def test_a_hundredth_under_fsdp2_is_placed_in_its_layer(check_script):
+    result = check_script(program(net=lines(LAYERS, FAULT), wrap=lines(MESH, FSDP2)))
+    assert len(alarms(result)) == 1 and "`2.1" in result.findings[0].message
+
+
+@thorough
+def test_a_hundredth_in_a_split_layer_is_placed_there(check_script):
+    result = check_script(program(net=LAYERS, wrap=lines(MESH, SPLIT), loader=WHOLE_BATCH))
+    assert len(alarms(result)) == 1 and "`2.1" in result.findings[0].message
+
+
 def test_fsdp1_replicas_that_start_apart(check_script):
     source = flattened("sharding_strategy=ShardingStrategy.NO_SHARD", LAYERS.replace("seed(0)", "seed(rank)"))
     assert alarms(check_script(source, replay=False)) == ["unsynced-init"]

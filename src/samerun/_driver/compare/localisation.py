@@ -43,6 +43,12 @@ class _Output:
     def is_joined(self) -> bool:
         return any(len(traced.ids) not in traced.shape for traced in self.theirs + self.own)
 
+    @property
+    def is_split(self) -> bool:
+        """Under tensor parallelism, ranks with the same samples each have a part of their features."""
+        is_shared = min(self.first.ids) > 0 and any(other.ids == self.first.ids for other in self.own[1:])
+        return is_shared and all(map(self.is_padded, self.first.values))
+
     def is_padded(self, axis: int) -> bool:
         at = 0 if axis == VIEWS else axis
         return len({(*t.shape[:at], t.shape[at] // len(t.ids), *t.shape[at + 1 :]) for t in self.theirs + self.own}) > 1
@@ -115,6 +121,8 @@ def localise(
     slack = max(1e-4, 100 * floor)
     compared = []
     for output in (_Output(sides[0][key], own) for key, own in sides[1].items() if key in sides[0]):
+        if output.is_split:
+            continue
         if ragged and output.is_joined:
             if not (error := output.error_in_totals()) <= slack:
                 return output.parting("forward", error), None
