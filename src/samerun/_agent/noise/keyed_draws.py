@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samerun._agent.loop.draws import Draw, drawn_shape, dropout_rate
 from samerun._agent.noise import reseeding
-from samerun._tensors import keyed, sample_axis
+from samerun._tensors import keyed, random_operators, sample_axis
 
 
 class CannotKey(Exception):
@@ -22,9 +22,18 @@ def salted(draw: Draw, key: int) -> Any:
     generator = draw.generator
     if not reseeding.is_generator(generator):
         raise CannotKey
+    if generator is torch.default_generator and _takes_a_generator(draw):
+        # The same numbers. Another thread may draw from the default one while it is borrowed.
+        return draw.call(*draw.args, **{**draw.kwargs, "generator": torch.Generator().manual_seed(key)})
     with reseeding.borrowed([generator]):
         reseeding.reseed(generator, key)
         return draw.run()
+
+
+def _takes_a_generator(draw: Draw) -> bool:
+    is_given_by_place = any(value is None or isinstance(value, torch.Generator) for value in draw.args)
+    is_too_old = draw.name in random_operators.SHAPED_LIKE and torch.__version__ < "2.10"
+    return draw.kind != "dropout" and not (is_given_by_place or is_too_old)
 
 
 def keyed_dropout(draw: Draw, key: int, samples: Sequence[int], hint: int | None = None) -> Tensor:
