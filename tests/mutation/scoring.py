@@ -82,21 +82,30 @@ def with_effects(
             yield mutant, effect
 
 
-def score_original(script: str, folder: Path, launcher: Launcher) -> Score:
-    return score([("train.py", SCRIPTS[script])] * 2, folder, launcher)
+def score_original(script: str, folder: Path, launcher: Launcher, pin: Path | None = None) -> Score:
+    return score([("train.py", SCRIPTS[script])] * 2, folder, launcher, pin)
 
 
-def score(files: Sequence[tuple[str, str]], folder: Path, launcher: Launcher) -> Score:
-    """Checks the first file on one process against the second on two. Both stay in `folder`, with the report."""
+def pinned(script: str, processes: int, folder: Path, launcher: Launcher) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "train.py").write_text(SCRIPTS[script])
+    checking.pin(
+        script_command([str(folder / "train.py")], processes), folder / "train.pin", Settings(), None, launcher
+    )
+    return folder / "train.pin"
+
+
+def score(files: Sequence[tuple[str, str]], folder: Path, launcher: Launcher, pin: Path | None = None) -> Score:
+    """Checks the first file on one process, or `pin`, against the second on two. They and the report go in `folder`."""
     for name, source in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(source)
     (reference, _), (candidate, _) = files
-    (folder / "rerun.sh").write_text(_rerun_command(reference, candidate))
+    (folder / "rerun.sh").write_text(_rerun_command(reference, candidate, pin))
     commands = script_command([str(folder / reference)], 1), script_command([str(folder / candidate)], PROCESSES)
     began = time.monotonic()
     try:
-        result = checking.check(*commands, Settings(), launcher=launcher)
+        result = checking.check(pin or commands[0], commands[1], Settings(), launcher=launcher)
     except SamerunError as error:
         scored = Score("error", [], str(error).partition("\n")[0], time.monotonic() - began, f"{error}\n")
     except Exception as error:
@@ -120,7 +129,9 @@ def _doubts(result: Result) -> str:
     return "; ".join(parts or checks)
 
 
-def _rerun_command(reference: str, candidate: str) -> str:
+def _rerun_command(reference: str, candidate: str, pin: Path | None) -> str:
+    if pin:
+        return shlex.join(["samerun", "check", "--against", str(pin), "-n", str(PROCESSES), candidate]) + "\n"
     if reference == candidate:
         return f"samerun check -n {PROCESSES} {reference}\n"
     # As -n does: without the variable, Accelerate and Trainer let each CPU process train alone.

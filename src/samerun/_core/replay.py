@@ -19,6 +19,8 @@ Phase = Literal["inputs", "model", "loss", "gradients", "after"]
 VIEWS = -1
 # A large model's tensors with more elements than this are folded into so many numbers.
 LARGEST_UNFOLDED, FOLDED = 1024, 512
+# Begins the name under which a pin's lead leaves the numbers of a moment.
+SUMS = "sums of "
 METRIC = "the scheduler's metric"
 # Begins the lines of the values that Lightning collects, which the user may never be shown.
 COLLECTED = "collected:"
@@ -81,6 +83,18 @@ class Call:
 
 
 @dataclass
+class Pinning:
+    """The lead is, or was, run for a pin: it leaves `width` sums of each tensor, and no sample."""
+
+    width: int
+    # The folder for this side's own samples. With `supplied`, they are taken from there: by the lead's id, their own.
+    supply: str = ""
+    supplied: dict[int, int] | None = None
+    # With no loader: those that the lead made. Another only happens to have as many rows as a batch.
+    selections: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Instructions:
     """The `lead` saves all that it does in `store`. Any other run compares itself with that, and then follows it."""
 
@@ -133,6 +147,7 @@ class Instructions:
     aliases: dict[str, str] = field(default_factory=dict)
     # A side is compared with itself, to see whether compiling changes its steps.
     alone: Literal["eager", "compiled"] | None = None
+    pin: Pinning | None = None
 
 
 @dataclass

@@ -21,6 +21,7 @@ def install(instructions: str) -> None:
         pipeline_stages,
         printing,
         replicas_in_turn,
+        saved_bytes,
         seeding,
         settings,
         stage,
@@ -30,6 +31,7 @@ def install(instructions: str) -> None:
     )
 
     stage.install(Path(instructions))
+    saved_bytes.install()
     alone = (float32, full_products, compiling, seeding, weight_comparison, step_comparison, replicas_in_turn)
     # In this order, each listener sees what the earlier ones have made alike.
     paired = (

@@ -2,11 +2,14 @@
 
 Every element is added to one of them with a random sign. That is linear, and keeps the norm of any tensor, and so of
 any difference, within a few per cent, however few elements it is in.
+
+A pin has room for only a few sums, among which signs alone would often cancel. So there each element also gets a
+random size, and the tensor's norm goes with the sums. Pins hold them, so their patterns are part of that format.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -17,6 +20,8 @@ from samerun._tensors.access import raw_bytes
 from samerun._tensors.sketches import Array
 
 CHUNK = 1 << 20
+# A mask's infinities would swallow its other values.
+_MASKED = 1e30
 
 
 def chunks(values: Tensor) -> Iterator[Array]:
@@ -31,27 +36,55 @@ def signs(seed: int, count: int) -> Array:
     return 1.0 - 2 * (np.random.PCG64(seed).random_raw(count) & 1)
 
 
+def fractions(seed: Sequence[int], count: int) -> Array:
+    return (np.random.PCG64(seed).random_raw(count) >> np.uint64(11)) * 2.0**-53
+
+
 @functools.cache
-def _pattern() -> Array:
-    return signs(0, CHUNK).reshape(-1, FOLDED)
+def _pattern(width: int) -> Array:
+    sizes = 1.0 if width == FOLDED else (fractions([0], CHUNK) + 0.5) / math.sqrt(13 / 12)
+    return (signs(0, CHUNK) * sizes).reshape(-1, width)
+
+
+@functools.lru_cache(maxsize=256)
+def _turning(chunk: int, width: int) -> Array:
+    return signs(chunk, width) * (1.0 if width == FOLDED else (fractions([chunk], width) + 0.5) / math.sqrt(13 / 12))
+
+
+def _sums(parts: Iterator[Array], width: int) -> tuple[Array, float]:
+    sums, squares = np.zeros(width), 0.0
+    with np.errstate(all="ignore"):
+        for number, chunk in enumerate(parts, 1):
+            rows = np.concatenate((chunk, np.zeros(-len(chunk) % width))).reshape(-1, width)
+            sums += np.einsum("ij,ij->j", rows, _pattern(width)[: len(rows)]) * _turning(number, width)
+            squares += float(chunk @ chunk)
+    return sums, math.sqrt(squares)
 
 
 def fold(values: Tensor) -> Tensor:
-    sums = np.zeros(FOLDED)
+    return torch.from_numpy(_sums(chunks(values), FOLDED)[0])
+
+
+def fold_for_a_pin(values: Tensor, width: int, may_mask: bool) -> tuple[float, ...]:
+    """The sums and the norm, in float32. Together they are about as long as the tensor, and never much shorter."""
+    parts = chunks(values)
+    if may_mask:
+        parts = (np.where(np.abs(part) < _MASKED, part, np.copysign(math.pi, part)) for part in parts)
+    sums, norm = _sums(parts, width)
     with np.errstate(all="ignore"):
-        for number, chunk in enumerate(chunks(values), 1):
-            rows = np.pad(chunk, (0, -len(chunk) % FOLDED)).reshape(-1, FOLDED)
-            sums += np.einsum("ij,ij->j", rows, _pattern()[: len(rows)]) * signs(number, FOLDED)
-    return torch.from_numpy(sums)
+        return tuple((np.append(sums, norm) / math.sqrt(2)).astype(np.float32).tolist())
 
 
 def unfold(sums: Tensor, shape: list[int]) -> Tensor:
     """A tensor of about the same norm as the one that was folded, and at an acute angle to it."""
     values = torch.empty(shape, dtype=torch.float32, device="cpu")
     flat = np.frombuffer(raw_bytes(values), dtype=np.float32)
-    shares = next(chunks(sums)) / math.sqrt(len(flat) / FOLDED)
+    shares = next(chunks(sums))
+    shares = shares if len(shares) == FOLDED else shares[:-1] * math.sqrt(2)
+    width = len(shares)
+    shares = shares / math.sqrt(max(len(flat) / width, 1))
     for number, start in enumerate(range(0, len(flat), CHUNK), 1):
         part = flat[start : start + CHUNK]
-        rows = _pattern()[: -(-len(part) // FOLDED)] * (shares * signs(number, FOLDED))
+        rows = _pattern(width)[: -(-len(part) // width)] * (shares * _turning(number, width))
         part[:] = rows.reshape(-1)[: len(part)]
     return values

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from samerun._agent.replay import folding, loaded_weights, saved_bytes, saved_tensors, stage
+from samerun._agent.replay import loaded_weights, redrawing, saved_tensors, stage
 from samerun._agent.replay.saved_tensors import Saved
 from samerun._agent.user_code import Stack
 from samerun._core.replay import Difference, Start
@@ -15,6 +15,8 @@ from samerun._tensors.access import is_at_hand
 
 # Of a tensor's norm. So far, a run may drift from a lead that left it no copy.
 _DRIFT = 1e-6
+# From a pin, whose run may have had other kernels. What is worked out from activations is rounded more than a weight.
+_DRIFT_FROM_A_PIN, _DRIFT_OF_STATE = 1e-5, 1e-4
 _GLIMPSE = 4096
 
 
@@ -47,7 +49,7 @@ def follow(moment: str, tensors: Mapping[str, Entry], differs: Listener | None, 
     if stage.told.lead:
         saved = {name: _lead(moment, name, tensors[name], values) for name, values in read}
         saved |= {name: latest[name] for name in still}
-        saved_bytes.put_value(moment, {f"{entry.kind} {name}": saved[name] for name, entry in tensors.items()})
+        saved_tensors.publish(moment, {f"{entry.kind} {name}": saved[name] for name, entry in tensors.items()})
         return
     theirs = leads(moment)
     moved = {
@@ -62,6 +64,9 @@ def follow(moment: str, tensors: Mapping[str, Entry], differs: Listener | None, 
         entry, before = tensors[name]._replace(kind=kind), None if moment.startswith("start") else latest.get(name)
         stage.report.kinds[name] = kind
         is_first = name not in latest
+        if wanted.is_redrawn:
+            _redraw(name, entry, values, wanted)
+            continue
         if overwrite:
             latest[name] = wanted
         if is_first and not wanted.is_copied and kind == "trained" and entry.tensor.requires_grad:
@@ -72,6 +77,14 @@ def follow(moment: str, tensors: Mapping[str, Entry], differs: Listener | None, 
                 saved_tensors.assign(entry.tensor, nudged)
         elif fingerprints.of_tensor(values) != wanted.digest or name in _offsets:
             _compare(name, entry, values, wanted, before, differs, overwrite and kind != "loose")
+
+
+def _redraw(name: str, entry: Entry, values: Tensor, wanted: Saved) -> None:
+    if (origin := redrawing.origin_of(values)) is None or origin.mark != wanted.mark:
+        _compare(name, entry, values, wanted, None, None, overwrite=False)
+        values = redrawing.redraw(entry.tensor, values, wanted, stage.told.perturbation)
+    latest[name] = saved_tensors.pinned(values, "weights")
+    _offsets.pop(name, None)
 
 
 def _noting_the_loaded(
@@ -98,7 +111,12 @@ def _lead(moment: str, name: str, entry: Entry, values: Tensor) -> Saved:
         values = _perturbed(name, entry, values, told.perturbation)
     is_start = name not in latest or moment.startswith("start")
     copy = name in told.copied_throughout or (is_start and name in told.copied_at_start)
-    return _keep(name, entry, saved_tensors.save("weights", moment, name, values, copy))
+    first = redrawing.origin_of(values) if told.pin and is_start else None
+    if told.pin and is_start and first is None and redrawing.wants(entry.tensor, values, entry.kind == "trained"):
+        first = saved_tensors.pinned(values, "weights", with_moments=True)._replace(is_redrawn=True)
+        values = redrawing.redraw(entry.tensor, values, first)
+    kept = _keep(name, entry, saved_tensors.save("weights", moment, name, values, copy))
+    return first or kept
 
 
 def _perturbed(name: str, entry: Entry, values: Tensor, size: float) -> Tensor:
@@ -117,7 +135,7 @@ def _compare(
     overwrite: bool,
 ) -> None:
     is_folded = wanted.moments is not None
-    own, given = (folding.fold(values), wanted.load_fold()) if is_folded else (values, wanted.load())
+    own, given = (wanted.fold_like(values, "weights"), wanted.load_fold()) if is_folded else (values, wanted.load())
     if before is None:
         _note_start(
             name,
@@ -136,12 +154,20 @@ def _compare(
     elif overwrite:
         _offsets[name] = own - given
         is_known = name in stage.report.uncopied_at_start
-        if not (is_known or saved_tensors.norm(_offsets[name]) <= _DRIFT * saved_tensors.norm(given)):
+        if not (is_known or _is_near(entry, saved_tensors.norm(_offsets[name]), saved_tensors.norm(given))):
             (stage.report.uncopied_later if before else stage.report.uncopied_at_start)[name] = values.numel()
             if entry.is_used:
-                stage.note(
-                    stage.report.doubts, "the sides' weights differ, and are too large to be copied and made equal"
-                )
+                why = "a pin holds no copy to make them equal with" if wanted.sums else "are too large to be made equal"
+                stage.note(stage.report.doubts, f"the sides' weights differ, and {why}")
+
+
+def _is_near(entry: Entry, drift: float, size: float) -> bool:
+    if stage.told.pin is None:
+        return drift <= _DRIFT * size
+    # Ranks but the first keep statistics of their own, and often leave a copy that they never use as it was built.
+    if not stage.is_first_replica() and (entry.kind == "running" or not entry.is_used):
+        return True
+    return drift <= (_DRIFT_FROM_A_PIN if entry.kind == "trained" else _DRIFT_OF_STATE) * size
 
 
 def leads(moment: str) -> dict[str, tuple[str, Saved]]:
@@ -176,7 +202,8 @@ def _note_start(name: str, entry: Entry, own: Tensor, found: Difference, theirs:
         return
     means, deviations = zip(theirs, saved_tensors.moments(own), strict=True)
     spread = deviations[0] * deviations[1]
-    correlation = (found.product / count - means[0] * means[1]) / spread if spread else 0.0
+    # A pin's few sums say nothing of it.
+    correlation = (found.product / count - means[0] * means[1]) / spread if spread and not stage.told.pin else 0.0
     error = found.error / (found.reference or found.own or 1.0)
     start = Start(
         name,

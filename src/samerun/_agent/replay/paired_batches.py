@@ -205,14 +205,20 @@ class _Dealer(Collation):
             described = zip(ids, map(of_sample, samples), strict=True)
             stage.report.samples += [Sample(reading.loader, *pair, is_indexed) for pair in described]
         if ids and is_near() and stage.told.substitute:
-            own = list(map(pickled, samples))
-            offers = zip(ids, own, strict=True)
-            theirs = [saved_bytes.for_sample("sample", sample, functools.partial(bytes, one)) for sample, one in offers]
-            samples, ids = (samples, []) if None in theirs else (list(map(in_place_of, own, theirs)), ids)  # type: ignore[arg-type]
+            samples, ids = _substituted(samples, ids)
         elif not is_indexed:
             ids = []
         fetch.notes["ids"] = ids
         return _collated(collate, samples, fetch.notes)
+
+
+def _substituted(samples: list[Any], ids: list[int]) -> tuple[list[Any], list[int]]:
+    if stage.told.pin and not stage.told.pin.supply:
+        return samples, ids
+    own = list(map(pickled, samples))
+    offers = zip(ids, own, strict=True)
+    theirs = [saved_bytes.content_of("sample", sample, functools.partial(bytes, one)) for sample, one in offers]
+    return (samples, []) if None in theirs else (list(map(in_place_of, own, theirs)), ids)  # type: ignore[arg-type]
 
 
 def _next_ids(reading: _Reading, size: int) -> list[int]:

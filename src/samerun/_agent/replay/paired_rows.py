@@ -55,10 +55,12 @@ def deal(tensor: Tensor, ids: list[int], loader: int, name: str) -> Tensor:
             stage.report.samples.append(_described[loader, id(ids), place][1])
         _described[loader, id(ids), place][1].summary.append(of_array(row))
         _described[loader, id(ids), place][1].selections.append(name)
+    if stage.told.pin and name not in stage.told.pin.selections:
+        return tensor
     own = bytes(raw_bytes(rows))
     width = len(own) // len(ids)
     offers = ((sample, functools.partial(bytes, own[n * width : (n + 1) * width])) for n, sample in enumerate(ids))
-    theirs = [saved_bytes.for_sample(f"row {loader} {name}", *offer) for offer in offers]
+    theirs = [saved_bytes.content_of(f"row {loader} {name}", *offer) for offer in offers]
     # A copy would no longer be a view, and what has as many rows as a batch may be a slice of a gradient buffer.
     if any(row is None or len(row) != width for row in theirs) or (given := b"".join(theirs)) == own:  # type: ignore[arg-type]
         return tensor

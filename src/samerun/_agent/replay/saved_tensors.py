@@ -1,6 +1,7 @@
 """The lead's tensors at each moment. They are read one at a time, so that no process holds a second model."""
 
 import math
+import struct
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from samerun._agent.frameworks import xla
 from samerun._agent.replay import saved_bytes, stage
-from samerun._agent.replay.folding import CHUNK, chunks, fold
-from samerun._core.replay import FOLDED, LARGEST_UNFOLDED, Difference
+from samerun._agent.replay.folding import CHUNK, chunks, fold, fold_for_a_pin, unfold
+from samerun._core.replay import FOLDED, LARGEST_UNFOLDED, SUMS, Difference
 from samerun._tensors import fingerprints
 from samerun._tensors.access import is_distributed, is_lazy, raw_bytes, whole
 from samerun._tensors.pieces import Piece
@@ -27,12 +28,30 @@ class Saved(NamedTuple):
     # Set where it was folded: its mean and deviation.
     moments: tuple[float, float] | None = None
     is_copied: bool = True
+    # In a pin: its fold, and whether other values then took its place.
+    sums: tuple[float, ...] = ()
+    is_redrawn: bool = False
 
     def load(self) -> Tensor:
         return _loaded(self.label, self.shape, getattr(torch, self.dtype))
 
     def load_fold(self) -> Tensor:
+        if self.sums:
+            return torch.from_numpy(np.array(self.sums))
         return _loaded(f"fold of {self.label}", [FOLDED], torch.float64)
+
+    def fold_like(self, values: Tensor, series: str) -> Tensor:
+        return pinned(values, series).load_fold() if self.sums else fold(values)
+
+    def unfolded(self, sums: Tensor) -> Tensor:
+        if self.dtype.startswith("complex"):
+            return torch.view_as_complex(unfold(sums, [*self.shape, 2]))
+        return unfold(sums, self.shape)
+
+    @property
+    def mark(self) -> int:
+        """Stands for its digest, which a pin has no room for."""
+        return zlib.crc32(struct.pack(f"<{len(self.sums)}f", *self.sums))
 
 
 def _loaded(label: str, shape: list[int], dtype: torch.dtype) -> Tensor:
@@ -42,6 +61,7 @@ def _loaded(label: str, shape: list[int], dtype: torch.dtype) -> Tensor:
 
 
 _latest: dict[tuple[str, str], Saved] = {}
+_published: set[str] = set()
 
 
 def read(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -54,6 +74,9 @@ def save(series: str, moment: str, name: str, values: Tensor, copy: bool = False
     last, found = _latest.get((series, name)), fingerprints.of_tensor(values)
     if last is not None and (last.digest, last.shape) == (found, list(values.shape)) and last.is_copied >= copy:
         return last
+    if stage.told.pin:
+        _latest[series, name] = pinned(values, series, with_moments=series != "gradients")._replace(digest=found)
+        return _latest[series, name]
     new = Saved(f"{moment} {name}", found, str(values.dtype).removeprefix("torch."), list(values.shape))
     is_large = stage.told.folds and values.numel() > LARGEST_UNFOLDED and not values.is_complex()
     # A mask's infinities would swallow its other values.
@@ -67,9 +90,45 @@ def save(series: str, moment: str, name: str, values: Tensor, copy: bool = False
     return new
 
 
+def pinned(values: Tensor, series: str, with_moments: bool = False) -> Saved:
+    assert stage.told.pin is not None
+    sums = fold_for_a_pin(values, stage.told.pin.width, may_mask=series != "gradients")
+    with np.errstate(all="ignore"):
+        mean, deviation = (
+            np.array(moments(values), np.float32).tolist() if with_moments and values.numel() else (0.0, 0.0)
+        )
+    dtype = str(values.dtype).removeprefix("torch.")
+    found = Saved("", 0, dtype, list(values.shape), (mean, deviation), is_copied=False, sums=sums)
+    return found._replace(digest=found.mark)
+
+
+def publish(moment: str, tensors: Mapping[str, Saved]) -> None:
+    """For a pin, the numbers are kept apart from the list, which then repeats from turn to turn and packs well."""
+    if stage.told.pin is None:
+        saved_bytes.put_value(moment, tensors)
+        return
+    listed, numbers = {}, []
+    for name, one in tensors.items():
+        starts = any(one.moments or ()) and (moment.startswith("start") or name not in _published)
+        listed[name] = one.dtype, one.shape, starts, one.is_redrawn
+        numbers += [*one.sums, *(one.moments if starts and one.moments else ())]
+    _published.update(() if moment.startswith("gradients") else tensors)
+    saved_bytes.put_value(moment, listed)
+    if stage.rank() == 0:
+        saved_bytes.put(SUMS + moment, struct.pack(f"<{len(numbers)}f", *numbers))
+
+
 def saved(moment: str) -> dict[str, Saved] | None:
     listed = saved_bytes.get_value(moment)
-    return listed and {name: Saved(*fields) for name, fields in listed.items()}
+    if not listed or (pin := stage.told.pin) is None:
+        return listed and {name: Saved(*fields) for name, fields in listed.items()}
+    numbers = (number for (number,) in struct.iter_unpack("<f", saved_bytes.get(SUMS + moment) or b""))
+    found = {}
+    for name, (dtype, shape, starts, is_redrawn) in listed.items():
+        sums = tuple(next(numbers) for _ in range(pin.width + 1))
+        one = Saved("", 0, dtype, shape, (next(numbers), next(numbers)) if starts else (0, 0), False, sums, is_redrawn)
+        found[name] = one._replace(digest=one.mark)
+    return found
 
 
 def assign(tensor: Any, values: Tensor) -> None:

@@ -20,8 +20,6 @@ from samerun._agent.loop.signals import position, thread
 from samerun._agent.replay import (
     current_samples,
     facts,
-    folding,
-    saved_bytes,
     saved_tensors,
     settings,
     stage,
@@ -138,8 +136,8 @@ def _save_gradients(report: StepReport, trained: dict[str, Tensor], scale: float
         saved[name] = saved_tensors.save("gradients", f"gradients {report.turn}", name, values)
         norms.append(saved_tensors.norm(values))
         if not saved[name].is_copied:
-            _give(trained[name], folding.unfold(folding.fold(values), saved[name].shape), scale)
-    saved_bytes.put_value(f"gradients {report.turn}", saved)
+            _give(trained[name], saved[name].unfolded(saved[name].fold_like(values, "gradients")), scale)
+    saved_tensors.publish(f"gradients {report.turn}", saved)
     report.norm = math.hypot(*norms)
 
 
@@ -165,8 +163,8 @@ def _compare_gradients(
             stage.report.sketch += values.reshape(-1)[:: values.numel() // _SKETCH | 1].real.tolist()
         if name in theirs and not theirs[name].is_copied:
             sums = theirs[name].load_fold()
-            report.gradients.append(saved_tensors.difference(name, folding.fold(values), sums))
-            given = folding.unfold(sums, theirs[name].shape)
+            report.gradients.append(saved_tensors.difference(name, theirs[name].fold_like(values, "gradients"), sums))
+            given = theirs[name].unfolded(sums)
         else:
             given = theirs[name].load() if name in theirs else torch.zeros(tensor.shape, device="cpu")
             report.gradients.append(saved_tensors.difference(name, values, given))

@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from samerun._core.errors import SamerunError
 from samerun._core.findings import Result
@@ -16,7 +17,8 @@ from samerun._driver.checking import devices, shrinking
 from samerun._driver.checking.coverage import doubted
 from samerun._driver.checking.devices import require_replaceable
 from samerun._driver.checking.failures import STAND_IN_LIMITS, failure
-from samerun._driver.checking.observing import Observed, observe
+from samerun._driver.checking.observing import Observed, Side, observe
+from samerun._driver.checking.pinned import PinnedSetup, PinnedSide
 from samerun._driver.checking.redaction import errors_without, without_secrets
 from samerun._driver.checking.restarting import restart
 from samerun._driver.checking.restored_batch import with_the_batch_restored
@@ -28,6 +30,7 @@ from samerun._driver.fix.patching import with_patch
 from samerun._driver.launch import Command, Launcher
 from samerun._driver.launch.ranks import sampled
 from samerun._driver.launch.workspace import Progress, Setup, Workspace
+from samerun._driver.pins.replaying import replay_against
 from samerun._driver.records.reader import record_files
 from samerun._driver.records.replayed import Replay
 from samerun._driver.records.run import Runs
@@ -37,7 +40,7 @@ from samerun._driver.settings import Settings
 
 
 def check(
-    reference: Command,
+    reference: Command | Path,
     candidate: Command,
     settings: Settings,
     progress: Progress | None = None,
@@ -46,7 +49,7 @@ def check(
     interrupted: threading.Event | None = None,
     show_early: Callable[[Result], None] | None = None,
 ) -> Result:
-    """Several checks that share a `launcher` share its warm interpreters.
+    """A `reference` that is a path names a pin. Several checks that share a `launcher` share its warm interpreters.
 
     Once `interrupted` is set, it gives what is known so far. `show_early` gets what the records alone show.
     """
@@ -60,6 +63,8 @@ def check(
         raise SamerunError(f"{settings.keep} already holds a record. Give --keep a folder of its own.")
     if settings.resume_at and sampled(candidate, settings.max_processes).ranks:
         raise SamerunError("--resume-at needs every rank to run. Use a smaller -n, or raise --max-processes.")
+    trusted = PinnedSetup.read(reference) if isinstance(reference, Path) else Setup("reference", reference)
+    settings = trusted.as_pinned(settings) if isinstance(trusted, PinnedSetup) else settings
     secrets = Secrets([str(reference), str(candidate)])
 
     def shown(result: Result) -> Result:
@@ -68,7 +73,7 @@ def check(
     with errors_without(secrets), contextlib.ExitStack() as stack:
         launcher = launcher or stack.enter_context(Launcher())
         workspace = stack.enter_context(Workspace(settings, launcher, progress, interrupted))
-        setups = Setup("reference", reference), Setup("candidate", sampled(candidate, settings.max_processes))
+        setups = trusted, Setup("candidate", sampled(candidate, settings.max_processes))
         if settings.fix:
             result = _with_what_was_left_out(workspace, _compare_cured(workspace, *setups))
         else:
@@ -89,17 +94,17 @@ def _compare(
     workspace: Workspace, reference: Setup, candidate: Setup, show_early: Callable[[Result], None] | None = None
 ) -> tuple[Result, Runs | None]:
     sides = theirs, own = _observe(workspace, reference, candidate)
-    if theirs.run.trained and not (own.run.trained or theirs.failed or own.failed) and own.run.notes("unmoved"):
-        return without_training(theirs.run, own.run, [str(side.setup.command) for side in sides]), None
-    result, runs = _judge(workspace, sides, show_early)
+    if theirs.run.trained and not (own.run.trained or _has_failed(theirs) or own.failed) and own.run.notes("unmoved"):
+        return without_training(theirs.run, own.run, list(map(str, sides))), None
+    result, runs = judge(workspace, sides, show_early)
     return with_the_batch_restored(workspace, own.setup, result, runs, partial(_again, workspace, theirs)), runs
 
 
-def _again(workspace: Workspace, theirs: Observed, candidate: Setup, unless: str) -> Result | None:
+def _again(workspace: Workspace, theirs: Side, candidate: Setup, unless: str) -> Result | None:
     (own,) = observe(workspace, [candidate])
     if own.run.trained and any(finding.code == unless for finding in rules.judge(Runs(own.run, theirs.run))[0]):
         return None
-    return _judge(workspace, [theirs, own])[0]
+    return judge(workspace, (theirs, own))[0]
 
 
 def _with_what_was_left_out(workspace: Workspace, result: Result) -> Result:
@@ -119,22 +124,27 @@ def _compare_cured(workspace: Workspace, reference: Setup, candidate: Setup) -> 
 
 
 def examine(workspace: Workspace, reference: Setup, candidate: Setup) -> tuple[Result, Runs]:
-    return _judge(workspace, _observe(workspace, reference, candidate))
+    return judge(workspace, _observe(workspace, reference, candidate))
 
 
-def _observe(workspace: Workspace, reference: Setup, candidate: Setup) -> list[Observed]:
-    sides = observe(workspace, [reference, candidate])
+def _observe(workspace: Workspace, reference: Setup, candidate: Setup) -> tuple[Side, Observed]:
+    pinned = [reference.opened(workspace)] if isinstance(reference, PinnedSetup) else []
+    observed = observe(workspace, [candidate] if pinned else [reference, candidate], is_first=True)
     if workspace.settings.keep:
-        for side in sides:
+        for side in observed:
             shutil.copytree(side.watch.record, workspace.settings.keep / side.setup.name, dirs_exist_ok=True)
-    return sides
+    return (*pinned, *observed)[0], observed[-1]
 
 
-def _judge(
-    workspace: Workspace, sides: list[Observed], show_early: Callable[[Result], None] | None = None
+def _has_failed(side: Side) -> bool:
+    return isinstance(side, Observed) and side.failed
+
+
+def judge(
+    workspace: Workspace, sides: tuple[Side, Observed], show_early: Callable[[Result], None] | None = None
 ) -> tuple[Result, Runs]:
     theirs, own = sides
-    for side in sides:
+    for side in (side for side in sides if isinstance(side, Observed)):
         if not side.run.trained or side.run.notes("fault") or (side is theirs and side.failed):
             raise failure(side)
     runs = Runs(own.run, theirs.run)
@@ -146,9 +156,10 @@ def _judge(
     if (replayed := _no_replay(workspace, runs, found)) is None:
         if found and show_early:
             show_early(conclude(runs))
-        replayed = replay(workspace, theirs.setup, own.setup, runs, explained, further)
+        against = partial(replay_against, theirs.pin) if isinstance(theirs, PinnedSide) else replay
+        replayed = against(workspace, theirs.setup, own.setup, runs, explained, further)
     notices = [*_notices(workspace), *devices.fallbacks(*sides), *devices.finish(workspace, own.setup, replayed)]
-    commands = [str(side.setup.command) for side in sides]
+    commands = list(map(str, sides))
     runs = Runs(own.run, theirs.run, replayed, restart(workspace, own))
     result = conclude(runs, commands, notices)
     if any(OWN_REPLAY in row.reason for row in result.coverage):

@@ -11,7 +11,7 @@ from pathlib import Path
 from samerun._core.errors import SamerunError
 from samerun._core.jobs import Arithmetic, Job
 from samerun._core.operators import FAILURE, SIGNATURE, Script
-from samerun._driver.checking.observing import Observed
+from samerun._driver.checking.observing import Side
 from samerun._driver.launch.workspace import Setup, Workspace
 from samerun._driver.pairing.plan import Unproven
 from samerun._driver.records.replayed import Emulated, Replay, WrongOperator
@@ -30,7 +30,7 @@ def follow_ups(settings: Settings, runs: Runs, explained: bool) -> list[Callable
     return [*passes, functools.partial(measure, settings.precision)] if settings.precision else [*passes]
 
 
-def fallbacks(reference: Observed, candidate: Observed) -> list[str]:
+def fallbacks(reference: Side, candidate: Side) -> list[str]:
     """Many scripts quietly take the CPU where their device is missing, and would then be compared with themselves."""
     notices = []
     for side, other in ((reference, candidate), (candidate, reference)):

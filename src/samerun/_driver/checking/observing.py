@@ -26,11 +26,20 @@ _PRETENDED_GPUS = 8
 
 
 @dataclasses.dataclass
-class Observed:
+class Side:
+    """Its record may be from long ago."""
+
     setup: Setup
     run: Run
-    watch: Watch
     folder: Path
+
+    def __str__(self) -> str:
+        return str(self.setup.command)
+
+
+@dataclasses.dataclass
+class Observed(Side):
+    watch: Watch
 
     @property
     def failed(self) -> bool:
@@ -42,17 +51,18 @@ class Observed:
         return self.watch.hung or any(self.watch.exit_codes) or bool(endings - {"finished"})
 
 
-def observe(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
-    """Both sides run at once where they can."""
+def observe(workspace: Workspace, setups: Sequence[Setup], is_first: bool = False) -> list[Observed]:
+    """Both sides run at once where they can. The first look settles the stand-in and the shrinking for later ones."""
     # Only a command that samerun launches is known to take its port from the environment, and even it may not.
     workspace.ports_clash |= any(setup.command.processes is None or _sets_its_port(setup) for setup in setups)
     if workspace.gpu_request is None:
-        sides = _run_fitting(workspace, setups)
-        if sides and not (len(sides) > 1 and any(map(_gave_up_on_gpus, sides))):
+        sides = _run_fitting(workspace, setups, is_first)
+        if sides and not (is_first and any(map(_gave_up_on_gpus, sides))):
             return sides
         workspace.gpu_request = workspace.gpu_request or ""
     workspace.gpus = {**_wanted(setups), **workspace.gpus}
-    return _run_fitting(workspace, [dataclasses.replace(setup, gpus=workspace.gpus[setup.name]) for setup in setups])
+    with_gpus = [dataclasses.replace(setup, gpus=workspace.gpus[setup.name]) for setup in setups]
+    return _run_fitting(workspace, with_gpus, is_first)
 
 
 def _wanted(setups: Sequence[Setup]) -> dict[str, int]:
@@ -84,20 +94,19 @@ class _Crowded(Exception):
     """The sides' models fit the memory, but not both at once."""
 
 
-def _run_fitting(workspace: Workspace, setups: Sequence[Setup]) -> list[Observed]:
+def _run_fitting(workspace: Workspace, setups: Sequence[Setup], is_first: bool) -> list[Observed]:
     """Again if the sides must take turns, or if the script does not bear all of the shrinking."""
     try:
         sides = _run(workspace, setups)
     except _Crowded:
         workspace.is_crowded = True
-        return _run_fitting(workspace, setups)
-    # Sides that are compared must be shrunk alike, so the way is settled by the first two.
-    if workspace.shrink and len(sides) > 1 and not workspace.is_shrink_settled:
+        return _run_fitting(workspace, setups, is_first)
+    if workspace.shrink and is_first and sides and not workspace.is_shrink_settled:
         crashed = [side.watch for side in sides if side.failed and not side.run.trained]
         output = "\n".join(one.running.output(i, 200) for one in crashed for i in range(len(one.exit_codes)))
         if how := shrinking.gentler(workspace.shrink, output):
             workspace.shrink = how
-            return _run_fitting(workspace, setups)
+            return _run_fitting(workspace, setups, is_first)
         workspace.is_shrink_settled = all(side.run.trained for side in sides)
     return sides
 
@@ -183,4 +192,4 @@ def read_side(setup: Setup, watch: Watch) -> Observed:
     run = read_run(watch.record) if record_files(watch.record) else Run([], watch.record)
     run.hung = watch.hung and not run.skimmed
     run.asked_processes = asked_processes(setup.command)
-    return Observed(setup, run, watch, watch.record.parent)
+    return Observed(setup, run, watch.record.parent, watch)

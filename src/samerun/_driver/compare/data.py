@@ -25,7 +25,7 @@ def alike(one: Summary, other: Summary) -> bool:
     return len(one) == len(other) and all(map(_is_alike, one, other))
 
 
-class _Collection:
+class Collection:
     """Samples, to be found by their content in spite of rounding."""
 
     def __init__(self, samples: Iterable[Summary]) -> None:
@@ -40,14 +40,17 @@ class _Collection:
         return sum(part[3] for part in sample if part[1:])
 
     def __contains__(self, sample: Summary) -> bool:
+        return self.find(sample) is not None
+
+    def find(self, sample: Summary) -> Summary | None:
         known, place = self._by_kind.get(tuple(part[0] for part in sample), []), self._place(sample)
         slack = sum(_ROUNDING * part[2] + 1e-7 for part in sample if part[1:])
         for number in range(bisect.bisect_left(known, (place - slack,)), len(known)):
             if known[number][0] > place + slack:
                 break
             if alike(known[number][1], sample):
-                return True
-        return False
+                return known[number][1]
+        return None
 
 
 def unequal_samples(trial: Trial) -> list[tuple[int, Sample, Sample]]:
@@ -135,7 +138,7 @@ def _may_follow_from_dealt_rows(trial: Trial, pairs: list[tuple[Sample, Sample]]
         return False
     agreeing, in_another_order = [], []
     for place, name in enumerate(names):
-        known = _Collection([theirs.summary[place]] for _, theirs in pairs)
+        known = Collection([theirs.summary[place]] for _, theirs in pairs)
         if all(_is_alike(own.summary[place], theirs.summary[place]) for own, theirs in pairs):
             agreeing.append(name)
         else:
@@ -151,14 +154,14 @@ def _by_content(trial: Trial, loader: int, census: Callable[[], tuple[list[Repor
         return Outcome(doubt="the candidate's samples were not seen before they reached the model")
     if not unequal:
         return Outcome(f"{count(len(own), 'sample')} through both pipelines")
-    known = _Collection(sample.summary for sample in theirs.values())
+    known = Collection(sample.summary for sample in theirs.values())
     strangers = [found for found in unequal if found[1].summary not in known]
     pairs = [(sample, theirs[sample.id]) for sample in own if sample.id > 0 or sample.indexed]
     if strangers and pairs and _may_follow_from_dealt_rows(trial, pairs):
         return Outcome(doubt="the sides select other rows, and build a part of the batch anew; use a `DataLoader`")
     if strangers and pairs and _are_the_same_samples(pairs):
         return Outcome(f"{count(len(own), 'sample')} through both pipelines", [_pair_gap(trial, unequal, len(own))])
-    mine = _Collection(sample.summary for sample in own)
+    mine = Collection(sample.summary for sample in own)
     lacking = {str(s.summary) for s in theirs.values() if s.id > 0 and s.summary not in mine}
     is_covered = len(lacking) <= 3 * max(sum(map(len, (step.ids for step in turn.theirs))) for turn in trial.turns)
     if not strangers and is_covered:
@@ -172,7 +175,7 @@ def _by_content(trial: Trial, loader: int, census: Callable[[], tuple[list[Repor
 
 
 def _by_sources(
-    trial: Trial, strangers: list[tuple[int, Sample, Sample]], looked_at: int, known: _Collection, lacking: int
+    trial: Trial, strangers: list[tuple[int, Sample, Sample]], looked_at: int, known: Collection, lacking: int
 ) -> Outcome:
     """With no loader, the tensors that the rows are selected from are all that is known of the data."""
     theirs, own = ({name: set[int]() for name in trial.lead[0].sources} for _ in range(2))
@@ -217,7 +220,7 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
             break
         # Of a stream that was not read to its end, only what the reference has surely come to.
         most = None if is_whole else len(listed) // (4 * len(candidate))
-        known = _Collection(listed)
+        known = Collection(listed)
         strangers = [(rank, sample) for rank, one in own for sample in one.samples[:most] if sample not in known]
         looked_at = sum(len(one.samples[:most]) for _, one in own)
         if not looked_at or (strangers and not (is_whole and any(drew_alike(trial, rank) for rank, _ in strangers))):
@@ -228,7 +231,7 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
             what = f"{len(strangers):,} of {looked_at:,} samples are not in the reference's data set; the first has"
             gap = Gap("sample", what, _described(own_part), _described(their_part), at=at, rank=rank)
             return Outcome(f"{count(looked_at, 'sample')} of both data sets", [gap])
-        mine = _Collection(sample for _, one in own for sample in one.samples)
+        mine = Collection(sample for _, one in own for sample in one.samples)
         wanted = (
             listed if all(one.complete for _, one in own) else listed[: min(len(one.samples) for _, one in own) // 2]
         )
@@ -244,7 +247,7 @@ def _by_census(trial: Trial, loader: int, lead: list[Report], candidate: list[Re
     return Outcome(f"{count(compared, 'sample')} of the candidate's data set found in the reference's")
 
 
-def _keep_common_selections(reports: list[Report]) -> None:
+def keep_common_selections(reports: list[Report]) -> None:
     """A slice that happens to be as long as one side's batch is taken for a selection on that side only."""
     samples = [sample for report in reports for sample in report.samples if sample.selections]
     common = set.intersection(
@@ -266,7 +269,7 @@ def was_substituted(trial: Trial, loader: int = 0) -> bool:
 
 def compare(trial: Trial, census: Callable[[], tuple[list[Report], list[Report]]]) -> Outcome:
     """Without substitution, each side's own samples went into gradients that were compared."""
-    _keep_common_selections([*trial.lead, *trial.candidate])
+    keep_common_selections([*trial.lead, *trial.candidate])
     outcomes = []
     for loader in range(len(trial.instructions.deals[0])):
         if was_substituted(trial, loader):

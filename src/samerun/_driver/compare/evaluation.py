@@ -8,7 +8,7 @@ import collections
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,13 +63,26 @@ class Number(NamedTuple):
 Reported = dict[Field, dict[int, list[Number]]]
 
 
+def template_of(text: str) -> str:
+    return " ".join(_NUMBER.sub("#", text.replace("#", " ")).split())
+
+
+def reworded(text: str, words: Callable[[str], str] = str, places: Container[int] | None = None) -> str:
+    """With what stands between its numbers passed through `words`, and zero for the numbers outside `places`."""
+    text = text.replace("#", " ")
+    numbers = [
+        number if places is None or place in places else "0" for place, number in enumerate(_NUMBER.findall(text))
+    ]
+    return "".join(words(piece) + number for piece, number in zip(_NUMBER.split(text), [*numbers, ""], strict=True))
+
+
 def reported(reports: list[Report]) -> Reported:
     """By turn, from the first rank that has such a line."""
     found: Reported = {}
     for report in reports:
         own: Reported = collections.defaultdict(lambda: collections.defaultdict(list))
         for line in report.lines:
-            template = " ".join(_NUMBER.sub("#", line.text.replace("#", " ")).split())
+            template = template_of(line.text)
             for place, text in enumerate(_NUMBER.findall(line.text.replace("#", " "))):
                 own[template, place][line.turn].append(Number(text, line.at))
         found = {**own, **found}
@@ -163,6 +176,10 @@ class Numbers:
         after_one = (field for field in fields if self.theirs[field].keys() <= evaluated and not _BAR.search(field[0]))
         self.unknown = [field for field in after_one if rerun.get(field, {}).keys().isdisjoint(self.theirs[field])]
 
+    def changing(self, repeated: list[Report]) -> set[Field]:
+        """Those that are others when the reference is run once more as it is."""
+        return _moved(self.theirs, reported(repeated), self.turns)
+
     def mismatches(self, fields: list[Field] | None = None) -> list[_Mismatch]:
         found = (one for field in (self.fields if fields is None else fields) for one in self._of(field))
         return sorted(found, key=lambda one: one.turn)
@@ -237,7 +254,7 @@ def _evaluations(numbers: Numbers, repeat: Callable[[], list[Report]]) -> Outcom
     if not theirs:
         return Outcome(doubt="only the candidate evaluates" * own, absence="neither side calls a model but to train it")
     if numbers.mismatches() or numbers.mismatches(numbers.unknown):
-        changing = _moved(numbers.theirs, reported(repeat()), numbers.turns)
+        changing = numbers.changing(repeat())
         numbers.fields = [field for field in numbers.fields if field not in changing]
         numbers.unknown = [field for field in numbers.unknown if field not in changing]
     times = {turn for field in numbers.fields for turn in numbers.theirs[field]} & numbers.turns

@@ -69,5 +69,6 @@ def compare(trial: Trial) -> Outcome:
     tensors = {tensor.name for step in trial.steps for tensor in step.gradients}
     drawn = sum(start.kind == "trained" and not start.error <= _ROUNDING for start in trial.candidate[0].starts)
     drawn = min(drawn, len(tensors))
-    how = f"{drawn:,} as other draws from the same initialisers" if drawn and not gaps else "value by value"
+    how = "by their sums" if trial.plan.is_pinned else "value by value"
+    how = f"{drawn:,} as other draws from the same initialisers" if drawn and not gaps else how
     return Outcome(f"{count(len(tensors), 'trained tensor')} at the start, {how}; ties in every compared step", gaps)

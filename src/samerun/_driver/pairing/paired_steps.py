@@ -80,7 +80,7 @@ def _pass_starts(run: Run) -> list[int]:
     return [share.source.step for share in loaders[0] if share.source] if loaders else []
 
 
-def _pair(reference: Run, candidate: Run) -> Reach:
+def paired(reference: Run, candidate: Run) -> Reach:
     """A pass may end in a batch that only one side has. Where they differ by more, only the first is comparable."""
     sides = reference, candidate
     totals = [run.first.status.steps for run in sides]
@@ -119,7 +119,7 @@ def _seconds_of_a_step(run: Run) -> float:
     return seconds / max(stream.status.steps, 1) if seconds > 3 * _MOST_SECONDS else 0.0
 
 
-def _changes(sides: tuple[Run, Run], reach: Reach, since: int) -> dict[int, str]:
+def changes_since(sides: tuple[Run, Run], reach: Reach, since: int) -> dict[int, str]:
     found: dict[int, str] = {}
     for run, unpaired in zip(sides, reach.unpaired, strict=True):
         by_what: dict[str, set[int]] = collections.defaultdict(set)
@@ -152,7 +152,7 @@ def _skim_seconds(run: Run) -> float:
 
 def reach_of(reference: Run, candidate: Run, fewest: int, room: Room) -> Reach:
     sides = reference, candidate
-    reach = _pair(*sides)
+    reach = paired(*sides)
     seen = [turn_of(run.first.status.steps, side) for run, side in zip(sides, reach.unpaired, strict=True)]
     ended = have_ended(*sides)
     dense = max(fewest, _cheap_turns(*sides, room))
@@ -164,7 +164,7 @@ def reach_of(reference: Run, candidate: Run, fewest: int, room: Room) -> Reach:
         reach.ranges = [(0, min(dense + 1, 2 * max(seen) + 16))]
         return reach
     dense = min(dense, *map(real_steps, sides))
-    reach.changes = _changes(sides, reach, dense)
+    reach.changes = changes_since(sides, reach, dense)
     wanted = [(turn - 1, turn + 1) for turn in _landmarks(reference, reach.unpaired[0])]
     if ended and max(map(_skim_seconds, sides)) <= _QUICK_SKIM_SECONDS:
         wanted.append((min(seen) - 1, min(seen) + 2 + len(reference.first.optimizers)))

@@ -49,6 +49,8 @@ class Plan:
     dealing: Dealing = "plain"
     # The script combines each sample with another of its batch, as mixup does, and both sides get the same pairs.
     paired: bool = False
+    # The reference is a pin, or is run for one, so what it is dealt must not depend on the candidate.
+    is_pinned: bool = False
     # By side, then by rank.
     deals: list[list[list[Deal]]] = dataclasses.field(default_factory=list)
     # Turns whose sides have other numbers of samples, with the candidate's over the reference's.
@@ -81,7 +83,7 @@ class Plan:
             ranges=self.reach.ranges,
             unpaired=self.reach.unpaired[side],
             resumed=self.reach.resumed,
-            still=list(self.still),
+            still=[] if self.is_pinned else list(self.still),
             deals=self.deals[side],
             early_draws=_early_draws(run.first),
             seeds=_seeds(run.first, self.reference.first),
@@ -98,7 +100,9 @@ class Plan:
         return sum(min(stop, self.reference.first.status.steps) - start for start, stop in self.reach.ranges)
 
     def dealt(self, dealing: Dealing) -> "Plan":
-        return _deal(Plan(self.reference, self.candidate, self.reach, self.fewest, dealing, self.paired))
+        return _deal(
+            Plan(self.reference, self.candidate, self.reach, self.fewest, dealing, self.paired, self.is_pinned)
+        )
 
     def in_pairs(self) -> "Plan | None":
         """None unless a sample's neighbours are as good as any others. In ordered data they depend on the setup."""
@@ -122,17 +126,21 @@ def _shuffles(stream: Stream) -> bool:
 def make_plan(reference: Run, candidate: Run, each: int, room: Room) -> Plan:
     """At least `each` steps of each optimizer are replayed."""
     sides = (reference, candidate)
-    if isinstance(obstacle := stages_of(reference, candidate), str):
-        raise Unproven(obstacle)
     fewest = min(fewest_turns(reference, each), *map(real_steps, sides))
-    orders = [[step.optimizer for step in run.first.steps[:fewest]] for run in sides]
-    if not fewest or orders[0] != orders[1]:
-        raise Unproven("the sides do not step their optimizers in the same order")
+    require_paired_steps(reference, candidate, fewest)
     first = _deal(Plan(reference, candidate, Reach([(0, fewest)], ([], [])), fewest))
     if first.repetition != 1:
         first.reach.cut_short = "the global batches differ"
         return first
     return _deal(Plan(reference, candidate, reach_of(reference, candidate, fewest, room), fewest))
+
+
+def require_paired_steps(reference: Run, candidate: Run, fewest: int) -> None:
+    if isinstance(obstacle := stages_of(reference, candidate), str):
+        raise Unproven(obstacle)
+    orders = [[step.optimizer for step in run.first.steps[:fewest]] for run in (reference, candidate)]
+    if not fewest or orders[0] != orders[1]:
+        raise Unproven("the sides do not step their optimizers in the same order")
 
 
 def _deal(plan: Plan) -> Plan:
@@ -146,7 +154,7 @@ def _deal(plan: Plan) -> Plan:
     plan.axis = int(columns(plan.reference.first, plan.candidate.first) is not None)
     ids = itertools.count(1)
     by_loader = [[[rank[number] for rank in side] for side in loaders] for number in range(counts.pop())]
-    tables = [_tables(plan, shares, ids) for shares in by_loader]
+    tables = [_tables(plan, loader, shares, ids) for loader, shares in enumerate(by_loader)]
     plan.substitute |= not all(map(_can_be_indexed, by_loader))
     plan.deals = [
         [
@@ -192,16 +200,18 @@ def _slots(ranks: list[list[Share]], unpaired: list[int], axis: int) -> dict[int
     return found
 
 
-def _tables(plan: Plan, sides: list[list[list[Share]]], ids: Iterator[int]) -> list[Table]:
+def _tables(plan: Plan, loader: int, sides: list[list[list[Share]]], ids: Iterator[int]) -> list[Table]:
     slots = [_slots(ranks, unpaired, plan.axis) for ranks, unpaired in zip(sides, plan.reach.unpaired, strict=True)]
     runs = plan.reference, plan.candidate
     # A run that was stopped or skimmed may have recorded only a part of its last step.
     recorded = min(turn_of(real_steps(run), own) for run, own in zip(runs, plan.reach.unpaired, strict=True))
     last = min(recorded, plan.reach.ranges[-1][1], *(max(side, default=0) + 1 for side in slots))
+    last = min(last, plan.reach.ranges[0][1]) if plan.is_pinned else last
     given: dict[int, list[int]] = {}
     for turn in range(last):
         groups = [side.get(turn, []) for side in slots]
-        for group, order in zip(groups, _orders(plan, turn, groups, ids), strict=True):
+        fresh = itertools.count((loader << 32) + (turn + 1 << 18)) if plan.is_pinned else ids
+        for group, order in zip(groups, _orders(plan, turn, groups, fresh), strict=True):
             remaining = iter(order)
             given.update({id(slot.batch): list(itertools.islice(remaining, slot.size)) for slot in group})
     for side, unpaired in zip(slots, plan.reach.unpaired, strict=True):
@@ -236,6 +246,12 @@ def _orders(plan: Plan, turn: int, groups: list[list[_Slot]], ids: Iterator[int]
         is_natural = own is not None and not plan.axis and dealing == "plain"
         plan.substitute |= groups[0][0].batch.source is None and not (is_natural or plan.draws_its_rows)
         return [pool, random.Random(turn).sample(pool, len(pool)) if dealing == "redealt" else own or pool]
+    if plan.is_pinned:
+        if not turn:
+            raise Unproven(f"a step has {totals[0]} samples in the pin and {totals[1]} here; make them equal")
+        plan.still[turn], plan.uneven[turn] = totals[1] / totals[0], (totals[0], totals[1])
+        pool = list(itertools.islice(ids, totals[0]))
+        return [pool, list(itertools.islice(itertools.cycle(pool), totals[1]))]
     # Each side keeps its shapes, and fills them by repeating a smaller batch.
     size = math.gcd(*(parts[0] + parts[1] if dealing == "uniform" else totals))
     if totals[0] != totals[1] and (turn == 0 or plan.repetition != 1):

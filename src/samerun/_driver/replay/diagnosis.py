@@ -15,7 +15,7 @@ from samerun._driver.evidence.gradients import constant_scale, scale_of
 from samerun._driver.pairing.plan import Plan, Unproven
 from samerun._driver.records.replayed import Gap, Parting, Replay, ReplayedStep, Topic, relative
 from samerun._driver.replay import constants
-from samerun._driver.replay.alignment import Alignment, verify
+from samerun._driver.replay.alignment import Alignment
 from samerun._driver.replay.constants import Constant
 from samerun._driver.replay.experiment import Experiment
 
@@ -52,7 +52,7 @@ class Diagnosis:
             return None
         if doubt := next((doubt for report in (*traced.lead, *traced.candidate) for doubt in report.doubts), None):
             raise Unproven(doubt)
-        alignment = verify(traced.lead, traced.candidate)
+        alignment = self.experiment.aligned(traced.lead, traced.candidate)
         if alignment.contradicted:
             return self._in_the_inputs(alignment)
         if alignment.unconfirmed:
@@ -104,7 +104,7 @@ class Diagnosis:
             again = self.experiment.until(
                 self.turn, "the same few samples in every batch", uniform, traced_turn=self.turn
             )
-            if not verify(again.lead, again.candidate).contradicted and not self._draws():
+            if not self.experiment.aligned(again.lead, again.candidate).contradicted and not self._draws():
                 self._rule_out_the_noise()
                 self.found.moved_by_redealing = relative(self.step.gradients)
                 return Remedy(uniform)
@@ -122,7 +122,7 @@ class Diagnosis:
         if (paired := self.plan.in_pairs()) is None:
             return None
         again = self.experiment.until(self.turn, "the same pairs of samples", paired, traced_turn=self.turn)
-        return None if verify(again.lead, again.candidate).contradicted else paired
+        return None if self.experiment.aligned(again.lead, again.candidate).contradicted else paired
 
     def localise(self, alignment: Alignment) -> None:
         found, traced = self.found, self.traced
@@ -145,7 +145,7 @@ class Diagnosis:
             )
         except Unproven:
             return
-        alignment = verify(traced.lead, redealt.candidate)
+        alignment = self.experiment.aligned(traced.lead, redealt.candidate)
         before, after = traced.candidate[0].sketch, redealt.candidate[0].sketch
         aligned = (alignment.placed or alignment.ragged) and not alignment.contradicted
         if aligned and len(before) == len(after) and any(before):

@@ -27,6 +27,7 @@ from samerun._driver.pairing.plan import Plan, Unproven
 from samerun._driver.pairing.room import Room
 from samerun._driver.pairing.stages import joined
 from samerun._driver.records.replayed import ReplayedStep, relative
+from samerun._driver.replay.alignment import Alignment, verify
 
 # One unit in the last place of a float32.
 NUDGE = 2.0**-23
@@ -143,12 +144,18 @@ class Experiment:
         run = self.plan.candidate if side else self.plan.reference
         return Order(self.setups[side], told, skims=run.skimmed or self._may_skim, **options)
 
+    def _run(self, orders: Sequence[Order], doing: str) -> list[list[Report]]:
+        return run_passes(self.workspace, orders, doing)
+
+    def aligned(self, lead: list[Report], other: list[Report]) -> Alignment:
+        return verify(lead, other)
+
     def _lead(self, doing: str, plan: Plan, changes: Mapping[str, Any]) -> list[Report]:
         if self._store is not None:
             shutil.rmtree(self._store)
         self._store = str(self.workspace.new_folder("store"))
         told = dataclasses.replace(self._told(0, plan, changes), lead=True)
-        return run_passes(self.workspace, [self._order(0, told)], doing)[0]
+        return self._run([self._order(0, told)], doing)[0]
 
     def whole(self, doing: str) -> Trial:
         """Over all the plan's steps, once more for as long as that teaches how to pair the noise."""
@@ -195,7 +202,7 @@ class Experiment:
         if not spoiled:
             rerun.ranges = rerun.ranges[:1]
         orders = [self._order(1, told), self._order(0, rerun, is_optional=bool(spoiled))]
-        candidate, nudged = run_passes(self.workspace, orders, doing)
+        candidate, nudged = self._run(orders, doing)
         floor = nudged[0] if nudged else None
         if floor is None or (spoiled and not self._is_sharp(compare(lead, floor, nudged, {}))):
             # The script did not survive that, or trains on what was taken for an evaluation.
@@ -211,7 +218,7 @@ class Experiment:
     def _rerun(self, plan: Plan) -> list[Report]:
         """The reference once more, after the last trial's lead."""
         told = dataclasses.replace(self._told(0, plan, {}), perturbation=NUDGE)
-        return run_passes(self.workspace, [self._order(0, told)], "the reference once more")[0]
+        return self._run([self._order(0, told)], "the reference once more")[0]
 
     def repeat(self, trial: Trial) -> list[Report]:
         """A whole trial's lead once more."""
@@ -220,19 +227,19 @@ class Experiment:
     def until(self, turn: int, doing: str, plan: Plan | None = None, **changes: Any) -> Trial:
         """A trial that ends with this turn. A `perturbation` is the lead's."""
         plan = plan or self.plan
-        changes["ranges"] = _cut(plan.reach.ranges, turn)
+        changes["ranges"] = cut(plan.reach.ranges, turn)
         lead = self._lead(doing, plan, changes)
         told = self._told(
             1, plan, {**changes, "perturbation": 0.0, "leads_perturbation": changes.get("perturbation", 0.0)}
         )
-        (candidate,) = run_passes(self.workspace, [self._order(1, told)], doing)
+        (candidate,) = self._run([self._order(1, told)], doing)
         self.last = Trial(plan, told, lead, candidate, compare(lead, self._floor, candidate, plan.still, False))
         return self.last
 
     def candidate_again(self, doing: str, **changes: Any) -> Trial:
         """After the last trial's lead."""
         last, told = self.last, dataclasses.replace(self.last.instructions, **changes)
-        (reports,) = run_passes(self.workspace, [self._order(1, told)], doing)
+        (reports,) = self._run([self._order(1, told)], doing)
         return Trial(
             last.plan, told, last.lead, reports, compare(last.lead, self._floor, reports, last.plan.still, False)
         )
@@ -243,9 +250,9 @@ class Experiment:
         changes = {
             key: getattr(last.instructions, key) for key in ("substitute", "flat_noise", "smooth", "leads_perturbation")
         }
-        changes["ranges"] = _cut(last.instructions.ranges, until)
+        changes["ranges"] = cut(last.instructions.ranges, until)
         told = self._told(int(side == "candidate"), last.plan, changes)
-        (reports,) = run_passes(self.workspace, [self._order(int(side == "candidate"), told, job=job)], doing)
+        (reports,) = self._run([self._order(int(side == "candidate"), told, job=job)], doing)
         if not (steps := compare(last.lead, self._floor, reports, last.plan.still, False)):
             raise Unproven("the samples could not be dealt again")
         return steps
@@ -255,7 +262,7 @@ class Experiment:
         for order, is_lead in zip(orders, (True, False), strict=True):
             order.instructions.lead, order.skims = is_lead, False
             order.instructions.store = str(self.workspace.new_folder("census"))
-        theirs, own = run_passes(self.workspace, orders, "reading both data sets")
+        theirs, own = self._run(orders, "reading both data sets")
         return theirs, own
 
     def confirmed(self, trial: Trial) -> Trial | None:
@@ -264,7 +271,7 @@ class Experiment:
         chance, tries = len(suspects) / max(len(trial.steps), 1), 0
         while suspects:
             first = suspects[min(suspects)]
-            is_plain = stays_off(trial.steps, trial.steps.index(first)) or _is_large(first)
+            is_plain = stays_off(trial.steps, trial.steps.index(first)) or is_large(first)
             last = first.index if is_plain else max(suspects)
             if (tries := tries + 1) > _MOST_RETRIES:
                 raise Unproven(_DOES_NOT_REPEAT)
@@ -274,7 +281,7 @@ class Experiment:
             if repeated and _is_off_alike(first, repeated):
                 return traced
             # Another ReLU may flip in each try. Rounding them off could hide a fault, so that comes second.
-            if repeated and not (_is_large(first) or self.changes.get("smooth")):
+            if repeated and not (is_large(first) or self.changes.get("smooth")):
                 traced = self.until(last, "tracing the difference", None, smooth=True, **changes)
             again = {step.index for step in traced.differing}
             if first.index in again and (is_plain or len(trial.differing) * chance**tries < _CHANCE or tries > 2):
@@ -285,9 +292,9 @@ class Experiment:
             for index in reached.intersection(suspects) - again:
                 suspects.pop(index).excused = True
         # A routing that rounding tips may throw a rare step far off. More of them are a fault that comes and goes.
-        if sum(step.excused and _is_large(step) for step in trial.steps) > 1 + len(trial.steps) // 100:
+        if sum(step.excused and is_large(step) for step in trial.steps) > 1 + len(trial.steps) // 100:
             for step in trial.steps:
-                step.excused &= not _is_large(step)
+                step.excused &= not is_large(step)
             raise Unproven(_DOES_NOT_REPEAT)
         return None
 
@@ -318,7 +325,7 @@ def _with_gradients(trial: Trial) -> list[ReplayedStep]:
     return [step for step in trial.steps if any(tensor.reference for tensor in step.gradients)]
 
 
-def _is_large(step: ReplayedStep) -> bool:
+def is_large(step: ReplayedStep) -> bool:
     return not max(relative(step.gradients), abs((step.unclipped_ratio or 1) - 1)) <= LARGEST_FLIP
 
 
@@ -329,7 +336,7 @@ def _is_off_alike(one: ReplayedStep, other: ReplayedStep) -> bool:
     return all(abs(tensor.error - errors.get(tensor.name, 0.0)) <= slack for tensor in one.gradients)
 
 
-def _cut(ranges: list[tuple[int, int]], last: int) -> list[tuple[int, int]]:
+def cut(ranges: list[tuple[int, int]], last: int) -> list[tuple[int, int]]:
     return [(start, min(stop, last + 1)) for start, stop in ranges if start <= last]
 
 

@@ -31,7 +31,6 @@ from samerun._driver.pairing.room import Room, room_for
 from samerun._driver.records.replayed import Gap, Replay
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.replay import constants
-from samerun._driver.replay.alignment import verify
 from samerun._driver.replay.compiled_steps import compare_compiled
 from samerun._driver.replay.diagnosis import Diagnosis
 from samerun._driver.replay.experiment import Experiment
@@ -61,7 +60,7 @@ def replay(
         room = room_for(runs.reference, shutil.disk_usage(workspace.folder).free, not workspace.settings.precision)
         plan = make_plan(runs.reference, runs.candidate, workspace.settings.replay_steps, room)
         _require_room(workspace, plan, room)
-        return _Peeling(Experiment(workspace, reference, candidate, plan, room), explained, follow_ups).run()
+        return Peeling(Experiment(workspace, reference, candidate, plan, room), explained, follow_ups).run()
     except Unproven as obstacle:
         return Replay("unproven", str(obstacle))
 
@@ -76,9 +75,15 @@ def _require_room(workspace: Workspace, plan: Plan, room: Room) -> None:
         )
 
 
-class _Peeling:
-    def __init__(self, experiment: Experiment, explained: bool, follow_ups: Sequence[FollowUp]) -> None:
-        self.experiment, self.explained, self.follow_ups = experiment, explained, follow_ups
+class Peeling:
+    def __init__(
+        self,
+        experiment: Experiment,
+        explained: bool,
+        follow_ups: Sequence[FollowUp],
+        diagnosis: type[Diagnosis] = Diagnosis,
+    ) -> None:
+        self.experiment, self.explained, self.follow_ups, self._diagnosis = experiment, explained, follow_ups, diagnosis
         self.rounds: list[Replay] = []
 
     def run(self) -> Replay:
@@ -88,7 +93,7 @@ class _Peeling:
             found = self._round(trial)
             try:
                 traced = None if self.explained else experiment.confirmed(trial)
-                diagnosis = Diagnosis(experiment, found, trial, traced) if traced else None
+                diagnosis = self._diagnosis(experiment, found, trial, traced) if traced else None
                 is_unpaired = traced and not trial.instructions.substitute and self._has_other_samples(traced)
                 # Rows that the script computes, as in a rollout, may differ by a constant that can be named.
                 remedy = diagnosis.by_targets() if diagnosis and is_unpaired else None
@@ -250,7 +255,9 @@ class _Peeling:
             trial = experiment.until(plan.fewest - 1, "other micro-batches")
             if traced := experiment.confirmed(trial):
                 found = dataclasses.replace(head, status="parted", steps=trial.steps, on_both_sides=True)
-                Diagnosis(experiment, found, trial, traced).localise(verify(traced.lead, traced.candidate))
+                self._diagnosis(experiment, found, trial, traced).localise(
+                    experiment.aligned(traced.lead, traced.candidate)
+                )
                 return found if found.loss_factors and found.moved_by_redealing else None
         return None
 
