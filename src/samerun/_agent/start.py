@@ -27,6 +27,15 @@ def import_ahead(env: Mapping[str, str]) -> None:
         from samerun._core.record import schema  # noqa: F401
 
 
+def comes_too_late(env: Mapping[str, str]) -> bool:
+    """Whether a warm fork has imported something that its job would have taken from elsewhere."""
+    if job := jobs.job_in(env).checkout:
+        from samerun._agent import checkout
+
+        return checkout.comes_too_late(job)
+    return False
+
+
 def prepare(argv: Sequence[str], env: dict[str, str]) -> None:
     """Before this process becomes `argv`, which may not be Python, and would then never start its job."""
     if confined := jobs.job_in(env).sandbox:
@@ -44,6 +53,10 @@ def install(job: Job) -> None:
         from samerun._agent import sandbox
 
         sandbox.install(job.sandbox)
+    if job.checkout:
+        from samerun._agent import checkout
+
+        checkout.install(job.checkout)
     if job.stand_in:
         from samerun._agent.emulation import gpu
 

@@ -42,6 +42,17 @@ class Sandbox:
 
 
 @dataclass(frozen=True)
+class Checkout:
+    """The run is to use `copy`, a checkout of one revision, wherever it is led to the working `tree`."""
+
+    tree: str
+    copy: str
+    # A JSON list of the names and real paths of the tree's files that are not as in the revision.
+    changed: str
+    notes: str
+
+
+@dataclass(frozen=True)
 class StandIn:
     # How many GPUs the script is told of.
     gpus: int = 1
@@ -150,6 +161,7 @@ class Job:
 
     input_log: InputLog | None = None
     sandbox: Sandbox | None = None
+    checkout: Checkout | None = None
     stand_in: StandIn | None = None
     runs_eagerly: bool = False
     keeps_process_groups: bool = False

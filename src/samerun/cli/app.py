@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import samerun
 from samerun._core.errors import SamerunError
+from samerun.cli.bisect import bisect
 from samerun.cli.check import check
 from samerun.cli.demo import demo
 from samerun.cli.record import record
@@ -21,7 +22,7 @@ from samerun.cli.trials import trials
 from samerun.cli.why import why
 
 # In the order that --help lists them. A command that takes `*words` gets the rest of the line untouched.
-COMMANDS: tuple[Callable[..., int], ...] = (check, record, report, run, trials, why, rule, demo)
+COMMANDS: tuple[Callable[..., int], ...] = (check, bisect, record, report, run, trials, why, rule, demo)
 
 _HELP = ("-h", "--help")
 

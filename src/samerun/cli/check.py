@@ -4,17 +4,20 @@
 # ruff: noqa: B008
 
 import sys
+from collections.abc import Callable
+from functools import partial
 
 from samerun._core.findings import Result
 from samerun.cli.flags import CheckFlags, RunFlags, VerdictFlags, settings_from
 from samerun.cli.output import Output
 from samerun.cli.report_files import require_writable
-from samerun.cli.sides import Sides, Words
+from samerun.cli.sides import Revisions, Sides, Words
 
 
 def check(
     *words: Words,
     sides: Sides = Sides(),
+    revisions: Revisions = Revisions(),
     running: RunFlags = RunFlags(),
     judging: VerdictFlags = VerdictFlags(),
     extras: CheckFlags = CheckFlags(),
@@ -25,18 +28,20 @@ def check(
     samerun check -n 4 train.py --batch-size {32/n}
     samerun check -n 4 -m package.train
     samerun check --reference "python a.py" --candidate "python b.py"
+    samerun check --reference-rev main train.py
 
     samerun's flags come before the script; all that follows is the script's.
 
     Exits 0 on "same", 1 on "different" or "unproven", and 2 if it could not run.
     """
-    reference, candidate = sides.commands(words)
+    reference, candidate = sides.at_revisions(words) if revisions.are_given else sides.commands(words)
     settings = settings_from(running, judging, extras)
     output.require_writable()
     if settings.repro:
         require_writable("--repro", settings.repro)
 
     from samerun._driver import checking
+    from samerun._driver.bisecting.revisions import check_revisions
     from samerun._driver.report.terminal import so_far
     from samerun.cli import interrupts
     from samerun.cli.progress import ProgressDisplay
@@ -46,9 +51,10 @@ def check(
         progress.clear()
         write(sys.stderr, so_far(result, sys.stderr))
 
+    run: Callable[..., Result] = checking.check
+    if revisions.are_given:
+        run = partial(check_revisions, (revisions.reference_rev, revisions.candidate_rev))
     with interrupts.deferred() as interrupted:
         with ProgressDisplay() as progress:
-            result = checking.check(
-                reference, candidate, settings, progress, interrupted=interrupted, show_early=show_early
-            )
+            result = run(reference, candidate, settings, progress, interrupted=interrupted, show_early=show_early)
         return output.deliver(result, settings)

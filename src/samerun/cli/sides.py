@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Group, Parameter
@@ -17,7 +18,26 @@ if TYPE_CHECKING:
 Words = Annotated[str, Parameter(show=False)]
 
 
-@Parameter(name="*", group=Group("What to run", sort_key=0))
+WHAT_TO_RUN = Group("What to run", sort_key=0)
+
+
+@Parameter(name="*", group=WHAT_TO_RUN)
+@dataclass(frozen=True)
+class Revisions:
+    reference_rev: Annotated[
+        str | None,
+        Parameter(help="Run the reference at this git revision, in a scratch checkout. -n is then for both."),
+    ] = None
+    candidate_rev: Annotated[
+        str | None, Parameter(help="And the candidate at this one. A side with none runs in the working tree.")
+    ] = None
+
+    @property
+    def are_given(self) -> bool:
+        return self.reference_rev is not None or self.candidate_rev is not None
+
+
+@Parameter(name="*", group=WHAT_TO_RUN)
 @dataclass(frozen=True)
 class Sides:
     n: Annotated[
@@ -32,7 +52,9 @@ class Sides:
     reference: Annotated[str | None, Parameter(help="The command that you trust, in quotes. No shell runs it.")] = None
     candidate: Annotated[str | None, Parameter(help="The command under test, in quotes.")] = None
 
-    def commands(self, words: Sequence[str], seed: int | None = None) -> tuple["Command", "Command"]:
+    def commands(
+        self, words: Sequence[str], seed: int | None = None, *, is_here: bool = True
+    ) -> tuple["Command", "Command"]:
         """The reference and the candidate, from whichever of the two forms was given."""
         self._validate(words)
         from samerun._driver.launch import parse_command, script_command
@@ -40,11 +62,22 @@ class Sides:
         if self.reference is not None and self.candidate is not None:
             reference_n = self.reference_n or (1 if self.n else None)
             return (
-                parse_command(self.reference, n=reference_n, seed=seed),
-                parse_command(self.candidate, n=self.n, seed=seed),
+                parse_command(self.reference, n=reference_n, seed=seed, is_here=is_here),
+                parse_command(self.candidate, n=self.n, seed=seed, is_here=is_here),
             )
         assert self.n is not None
         return script_command(words, self.reference_n or 1, seed=seed), script_command(words, self.n, seed=seed)
+
+    def at_revisions(self, words: Sequence[str]) -> tuple["Command", "Command"]:
+        """Where the revisions are what differs, one script or command serves both sides, on as many processes."""
+        if self.reference is not None or self.candidate is not None:
+            return self.commands(words, is_here=False)
+        example = "samerun check --reference-rev main train.py"
+        processes = self.n if self.reference_n is None else self.reference_n
+        return (
+            one_command(words, processes, example, is_here=False),
+            one_command(words, self.n, example, is_here=False),
+        )
 
     def _validate(self, words: Sequence[str]) -> None:
         for flag, processes in (("-n", self.n), ("--reference-n", self.reference_n)):
@@ -71,7 +104,24 @@ class Sides:
             raise _starts_nothing("-n", "--candidate")
 
 
-def given_command(words: Sequence[str], example: str) -> "Command":
+def one_command(words: Sequence[str], n: int | None, example: str, *, is_here: bool = True) -> "Command":
+    """A script or `-m module` on `n` processes (1 if None), or a whole command, in words or in one pair of quotes."""
+    if not words:
+        raise SamerunError(f"nothing to run. Give a script or a command, as in `{example}`.")
+    if n is not None and n < 1:
+        raise SamerunError(f"-n is a number of processes, 1 or more, not {n}.")
+    from samerun._driver.launch import parse_command, script_command
+
+    if len(words) == 1 and " " in words[0] and not Path(words[0]).exists():
+        if n is not None and "{n}" not in words[0]:
+            raise _starts_nothing("-n", "a whole command")
+        return parse_command(words[0], n=n, is_here=is_here)
+    if n is not None or words[0].startswith("-m") or (words[0].endswith(".py") and "=" not in words[0]):
+        return script_command(words, n or 1, is_here=is_here)
+    return given_command(words, example, is_here=is_here)
+
+
+def given_command(words: Sequence[str], example: str, *, is_here: bool = True) -> "Command":
     """The command after `--`. The user's shell has split it already, and its braces are its own."""
     if not words:
         raise SamerunError(f"nothing to run. Give the command after `--`, as in `{example}`.")
@@ -81,7 +131,7 @@ def given_command(words: Sequence[str], example: str) -> "Command":
         doubled = "{" + braces[0] + "}"
         return doubled if expand(doubled) == braces[0] else braces[0]
 
-    return parse_command(re.sub(r"(?<!\$)\{[^{}]*\}", escaped, shlex.join(words)))
+    return parse_command(re.sub(r"(?<!\$)\{[^{}]*\}", escaped, shlex.join(words)), is_here=is_here)
 
 
 def _starts_nothing(flag: str, side: str) -> SamerunError:

@@ -33,6 +33,8 @@ def run(request: Request, descriptors: list[int], preloaded: Preloaded) -> NoRet
     _enter(request, descriptors)
     if not request.preload or not preloaded.suits(request.preload, request.env_at_import):
         _start_cold(request)
+    if start.comes_too_late(request.env):
+        _start_cold(request)
     if is_spawned(request.argv):
         _become(request, ["-c", request.argv[-1]], "", preloaded)
         _run_to_its_end(lambda: exec(request.argv[-2], vars(sys.modules["__main__"])))

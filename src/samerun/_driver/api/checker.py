@@ -5,6 +5,7 @@ import html
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from samerun._core.findings import Result
 from samerun._driver import checking
 from samerun._driver.api.cells import Cells
 from samerun._driver.api.shipping import function_command
+from samerun._driver.bisecting.revisions import check_revisions
 from samerun._driver.launch import Command, Launcher, parse_command, script_command
 from samerun._driver.report.terminal import to_text
 from samerun._driver.report.wording import conclusion
@@ -69,25 +71,35 @@ class Checker:
         reference_n: int | None = None,
         reference: str | Function | None = None,
         candidate: str | Function | None = None,
+        reference_rev: str | None = None,
+        candidate_rev: str | None = None,
         **settings: Any,
     ) -> Report:
         """Run a script or a function on two setups, and name why they train differently.
 
         `target` runs with `args` on `n` processes (2 by default) and on `reference_n` (1), as under torchrun.
         In its place, `reference` and `candidate` are each a command or a function, run once.
+        A side with a git revision, `reference_rev` or `candidate_rev`, runs in a scratch checkout of it. `n` is then
+        for both sides, and 1 by default.
         `settings` are those of the settings file, and override it. Raises SamerunError if it could not run.
         """
         __tracebackhide__ = True
         chosen = load_settings(Path.cwd(), **settings)
         _require_one_form(target, args, n, reference_n, reference, candidate)
+        revisions = reference_rev, candidate_rev
+        is_here = revisions == (None, None)
+        if not is_here and any(map(callable, (target, reference, candidate))):
+            raise SamerunError("A function is sent as it is now, so it has no revisions. Give a script or commands.")
+        counts = (reference_n or 1, n or 2) if is_here else (reference_n or n or 1, n or 1)
+        run: Callable[..., Result] = checking.check if is_here else partial(check_revisions, revisions)
         with _scratch(chosen) as name:
             cells = Cells(Path(name))
             try:
                 if target is not None:
-                    commands = _on_ranks(target, args, (reference_n or 1, n or 2), cells)
+                    commands = _on_ranks(target, args, counts, cells, is_here)
                 else:
-                    commands = [_whole(side, cells) for side in (reference, candidate) if side is not None]
-                result = checking.check(commands[0], commands[1], chosen, launcher=self._launcher)
+                    commands = [_whole(side, cells, is_here) for side in (reference, candidate) if side is not None]
+                result = run(commands[0], commands[1], chosen, launcher=self._launcher)
             except SamerunError as error:
                 raise SamerunError(cells.renamed(str(error))) from None
             return Report(**vars(cells.located(result)))
@@ -129,7 +141,9 @@ def _scratch(settings: Settings) -> "tempfile.TemporaryDirectory[str]":
         ) from None
 
 
-def _on_ranks(target: Target, args: Sequence[object], counts: Sequence[int], cells: Cells) -> list[Command]:
+def _on_ranks(
+    target: Target, args: Sequence[object], counts: Sequence[int], cells: Cells, is_here: bool
+) -> list[Command]:
     if callable(target):
         command = function_command(target, args, cells)
         return [dataclasses.replace(command, processes=count) for count in counts]
@@ -138,12 +152,12 @@ def _on_ranks(target: Target, args: Sequence[object], counts: Sequence[int], cel
             f"Expected a script's path or a function, not a {type(target).__name__}. Pass `train`, not `train()`."
         )
     words = target.split(maxsplit=1) if isinstance(target, str) and target.startswith("-m ") else [os.fspath(target)]
-    return [script_command([*words, *map(str, args)], count) for count in counts]
+    return [script_command([*words, *map(str, args)], count, is_here=is_here) for count in counts]
 
 
-def _whole(side: str | Function, cells: Cells) -> Command:
+def _whole(side: str | Function, cells: Cells, is_here: bool) -> Command:
     if callable(side):
         return function_command(side, (), cells)
     if not isinstance(side, str):
         raise SamerunError(f'`reference` and `candidate` are commands, such as "python a.py", or functions: {side!r}.')
-    return parse_command(side)
+    return parse_command(side, is_here=is_here)

@@ -70,9 +70,9 @@ def _visible(setup: Setup, gpus: int) -> int:
 
 def _sets_its_port(setup: Setup) -> bool:
     target = python_target(setup.command.argv)
-    if target is None or target.is_module or not Path(target.name).is_file():
+    if target is None or target.is_module or not (script := setup.command.cwd / target.name).is_file():
         return True
-    return any(mark in Path(target.name).read_bytes() for mark in (b"MASTER_PORT", b"tcp://", b"init_method"))
+    return any(mark in script.read_bytes() for mark in (b"MASTER_PORT", b"tcp://", b"init_method"))
 
 
 def _gave_up_on_gpus(observed: Observed) -> bool:

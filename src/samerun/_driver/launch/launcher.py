@@ -99,6 +99,11 @@ class Launcher:
             adopter.open(functools.partial(self._adopt, running, job, base, [preload]), running.pids, running.lock)
         return running
 
+    def forget(self, folder: Path) -> None:
+        """Free the warm interpreters that have imported from `folder`, which no further command will."""
+        with self._lock:
+            self._pool.retire_users_of(folder)
+
     def _submit(
         self, ranks: int, descriptors: Sequence[int], taken: Collection[Parent], request: Request
     ) -> tuple[Parent, socket.socket]:
@@ -130,6 +135,14 @@ class Launcher:
                 Process(request, functools.partial(self._submit, 2 * len(taken), descriptors, taken))
             )
             return running.adopted[-1]
+
+
+def python_of(command: Command) -> str:
+    """The interpreter that it names or that its program starts with. For any other program, the one on PATH."""
+    env = {**os.environ, **command.env}
+    first = _with_its_python(command.argv, command.cwd, env)[0]
+    name = first if PYTHON.fullmatch(Path(first).name) else "python"
+    return str(Path(shutil.which(name, path=env.get("PATH")) or sys.executable).absolute())
 
 
 def _preloads(argv: Sequence[str], cwd: Path, env: Mapping[str, str]) -> list[str]:

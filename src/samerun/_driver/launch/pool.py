@@ -113,6 +113,11 @@ class Pool:
         for parent in parents:
             parent.wait()
 
+    def retire_users_of(self, folder: Path) -> None:
+        for key in [key for key in self._parents if any(f"{folder}/" in value for _, value in key.variables)]:
+            self._retired.append(self._parents.pop(key))
+            self._retired[-1].retire()
+
     def _trim(self, limit: int) -> None:
         while len(self._parents) > limit:
             self._retired.append(self._parents.pop(next(iter(self._parents))))

@@ -129,7 +129,7 @@ def _configured(flags: Flags, command: Command) -> int | None:
     env = {**os.environ, **command.env}
     home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     try:
-        file = Path(flags.get("config_file") or Path(home, "accelerate", "default_config.yaml").expanduser())
+        file = command.cwd / (flags.get("config_file") or Path(home, "accelerate", "default_config.yaml").expanduser())
         text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
     except (OSError, RuntimeError):
         return None

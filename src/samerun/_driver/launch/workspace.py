@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from samerun._core.checkout import counterpart
 from samerun._core.errors import SamerunError
 from samerun._core.jobs import Job, LargeGroup, ModelSize, Sandbox, Shrink, StandIn
 from samerun._driver.launch import Command, Launcher, Running, overlays
@@ -126,14 +127,17 @@ class Workspace:
         copies = {str(path): str(copy) for path, copy in replaced.items()}
         gpus = setup.gpus or wanted_gpus(command) or 1
         around = Job(
-            sandbox=Sandbox(str(overlay), (str(self.folder / "runs"),), copies),
+            sandbox=Sandbox(str(overlay), (str(self.folder / "runs"), *command.venue.writable), copies),
             stand_in=StandIn(gpus, bool(setup.gpus), str(folder / GPU_REQUEST), str(folder / GPU_INQUIRY)),
             runs_eagerly=True,
             keeps_process_groups=True,
             large_group=LargeGroup(list(command.ranks), str(folder)) if command.ranks else None,
             model_size=ModelSize(str(folder), self.shrink) if self.shrink else None,
         )
-        running = self._launcher.start(command, around | setup.job | job, logs=folder / "logs", adopts=True)
+        job = around | command.venue.job | setup.job | job
+        running = self._launcher.start(
+            command, job, logs=folder / "logs", cwd=command.cwd, env=command.venue.env, adopts=True
+        )
         self._started.append((running, overlay))
         return running
 
@@ -146,7 +150,9 @@ class Workspace:
 
     def _templates(self, command: Command, folder: Path) -> dict[Path, Path]:
         copies = {}
-        for number, template in enumerate(self.settings.templates):
+        checkout = command.venue.job.checkout
+        for number, given in enumerate(self.settings.templates):
+            template = Path((checkout and counterpart(checkout, str(given))) or given)
             copies[template] = folder / f"template-{number}{template.suffix}"
             copies[template].write_bytes(expand_template(template, n=command.processes or command.n))
         return copies

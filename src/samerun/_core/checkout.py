@@ -1,0 +1,20 @@
+"""What samerun and the script's processes both know of a scratch checkout."""
+
+import os
+from pathlib import Path
+
+from samerun._core.jobs import Checkout
+
+# The kinds of its notes: a run has read the working tree's form of a changed file, or loaded code compiled there.
+READ, COMPILED = "read", "compiled"
+# The project may hold samerun itself, which must stay the one that started the run.
+_OWN = f"{Path(__file__).resolve().parents[1]}/"
+
+
+def counterpart(checkout: Checkout, path: str) -> str | None:
+    """The checkout's path for one in the working tree. None for any other, and for what the two share by a link."""
+    real = os.path.realpath(path)
+    if not f"{real}/".startswith(f"{checkout.tree}/") or f"{real}/".startswith(_OWN):
+        return None
+    other = checkout.copy + real.removeprefix(checkout.tree)
+    return None if os.path.realpath(other) == real else other
