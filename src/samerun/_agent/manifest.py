@@ -163,6 +163,7 @@ _BY_LAYER = {
     Layer.STAND_IN: "stand-in for GPUs",
     Layer.MODEL_SIZE: "sizing of models",
     Layer.SANDBOX: "sandbox",
+    Layer.DESCRIPTION: "description of the setup",
 }
 
 # Patterns of targets that a package need not have: before the first version that they were seen in, and from the

@@ -7,16 +7,22 @@ Severity = Literal["error", "warning", "note"]
 Verdict = Literal["same", "different", "unproven"]
 Part = Literal["data", "parameters", "state", "noise", "step", "optimizer", "schedule", "length", "evaluation"]
 PARTS: tuple[Part, ...] = get_args(Part)
+# A distribution, its version, and a file, line and function in it.
+LibraryLine = tuple[str, str, str, int, str]
 
 
 @dataclass(frozen=True)
 class Location:
-    """A place in the user's code. Lines count from 1, and columns from 0 in UTF-8 bytes."""
+    """A place in the user's code. Lines count from 1, and columns from 0 in UTF-8 bytes.
+
+    `inside` are the lines of libraries that it was running at the time, innermost first.
+    """
 
     file: str
     line: int
     column: int | None = None
     end_column: int | None = None
+    inside: tuple[LibraryLine, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,25 @@ class Related:
 
 
 @dataclass(frozen=True)
+class Library:
+    """The distribution that a cause is in, and its line there."""
+
+    name: str
+    version: str
+    location: Location
+    label: str = ""
+    # None where it is not known.
+    reference_version: str | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     """One cause of a difference.
 
     `label` is a few words for the marked source. `evidence` is JSON data: its strings are sentences
     for the reader, under keys such as "reference" and "candidate", and its other values are for programs.
     It was `tried` if the fix, or its remedy, was applied, and the finding was seen to go with no new one.
+    Where the cause is in a `library`, `location` is the user's line that leads there.
     """
 
     code: str
@@ -46,6 +65,7 @@ class Finding:
     related: tuple[Related, ...] = ()
     accepted: bool = False
     tried: bool = False
+    library: Library | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +118,16 @@ class Side:
 
 
 @dataclass(frozen=True)
+class SetupDifference:
+    """Something that the sides run on. None stands for a package that is not installed, or a key that is not set."""
+
+    kind: Literal["commit", "python", "package", "setting", "switch"]
+    name: str
+    reference: str | None
+    candidate: str | None
+
+
+@dataclass(frozen=True)
 class Result:
     """The outcome of `check` or `report`. `notices` say how the runs were made, and what that cannot show."""
 
@@ -110,6 +140,7 @@ class Result:
     patch: str | None = None
     coverage: tuple[Coverage, ...] = tuple(map(Coverage, PARTS))
     first_steps: tuple[FirstStep, ...] = ()
+    setup_differences: tuple[SetupDifference, ...] = ()
 
     @property
     def verdict(self) -> Verdict:

@@ -7,6 +7,8 @@ no turn. Samples are known by *ids*. A positive id is one place in one step, and
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from samerun._core.findings import LibraryLine
+
 # File, line, function, column and end column.
 Frame = tuple[str, int, str, int | None, int | None]
 # How a draw is made alike on both sides: by the sample along that axis, once for the batch, by a loop over the rows,
@@ -78,6 +80,8 @@ class Call:
     writes: str = ""
     # One of its operands was drawn, and not worked out from samples or weights.
     on_noise: bool = False
+    # The lines of libraries that `at` was running. Only the candidate notes them, here and in `Traced`.
+    inside: list[LibraryLine] = field(default_factory=list, repr=False, compare=False)
 
 
 @dataclass
@@ -229,6 +233,7 @@ class Traced:
     backward_order: int | None = None
     # Sums over all of it, which add up over the ranks however its rows are divided.
     totals: list[float] = field(default_factory=list)
+    inside: list[LibraryLine] = field(default_factory=list)
 
 
 @dataclass
@@ -322,6 +327,7 @@ class Report:
     tables: list[dict[str, list[Any]]] = field(default_factory=list)
     last_facts: dict[str, list[Any]] = field(default_factory=dict)
     places: dict[str, Frame] = field(default_factory=dict)
+    places_inside: dict[str, list[LibraryLine]] = field(default_factory=dict)
     # An optimizer's tensors, by group.
     groupings: list[list[list[str]]] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
@@ -364,8 +370,9 @@ class Report:
     compiled_at: Frame | None = None
     outputs: list[ModuleOutput] = field(default_factory=list)
     loss_at: Frame | None = None
-    # The installed package that makes the loss, if one does.
-    loss_in: str = ""
+    # The lines of libraries that make the loss, and those that last multiply or divide it.
+    loss_in: list[LibraryLine] = field(default_factory=list)
+    loss_scaled_in: list[LibraryLine] = field(default_factory=list)
     # The gradient's norm after backward, and as it enters the first reduction.
     local_norms: list[float] = field(default_factory=list)
     sketch: list[float] = field(default_factory=list)

@@ -3,15 +3,19 @@
 import functools
 import os
 import sys
+from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any, ClassVar
 
-from samerun._agent.frameworks.base import Framework, Gpus
+from samerun._agent.frameworks.base import Framework, Gpus, attributes
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._core.errors import SamerunError
 
 _SET_DEVICE = "accelerate.state:PartialState.set_device"
 # They write files or are turned off elsewhere. They stay, since scripts call `accelerator.get_tracker(...)` on them.
 _HARMLESS_TRACKERS = ("tensorboard", "wandb", "mlflow", "swanlab", "trackio")
+_SETTINGS = "mixed_precision gradient_accumulation_steps step_scheduler_with_optimizer dataloader_config"
+_SHARDING = ("FSDP", "DEEPSPEED", "MEGATRON_LM", "TP")
 
 
 class Accelerate(Framework):
@@ -28,7 +32,27 @@ class Accelerate(Framework):
         "accelerate.data_loader:DataLoaderDispatcher.__iter__",
     )
     reporting = ("accelerate.accelerator:Accelerator.log",)
+    holding_settings = ("accelerate.accelerator:Accelerator.__init__",)
+    telling_the_epoch = (
+        "accelerate.data_loader:DataLoaderShard.set_epoch",
+        "accelerate.data_loader:DataLoaderDispatcher.set_epoch",
+    )
     arrivals: ClassVar = {_SET_DEVICE: (1, 0)}
+
+    def settings(self, frames: Sequence[FrameType], holders: Sequence[Any]) -> Mapping[str, Mapping[str, Any]]:
+        for accelerator in [holder for holder in holders if hasattr(holder, "gradient_state")][-1:]:
+            state = vars(accelerator.state)
+            kind = accelerator.distributed_type.name
+            values = {
+                **attributes(accelerator, _SETTINGS),
+                "distributed_type": kind if kind in _SHARDING else None,
+                "gradient_accumulation": {**accelerator.gradient_state.plugin_kwargs, "num_steps": None},
+                "dynamo_backend": getattr(state.get("dynamo_plugin"), "backend", None),
+                "fsdp": state.get("fsdp_plugin"),
+            }
+            handlers = attributes(accelerator, "ddp_handler scaler_handler autocast_handler")
+            return {"Accelerator": values | {name: one and one.to_kwargs() for name, one in handlers.items()}}
+        return {}
 
     def inner_loader(self, loader: Any) -> tuple[Any, bool]:
         is_dispatched = type(loader).__name__ == "DataLoaderDispatcher" and loader.state.num_processes > 1

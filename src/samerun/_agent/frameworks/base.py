@@ -1,6 +1,6 @@
 """What samerun may ask of a framework's module, and what that module may ask in return."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FrameType
 from typing import Any, ClassVar, Protocol
 
@@ -74,6 +74,17 @@ class Evaluations(Protocol):
     def neutralised(self, what: str) -> None: ...
 
 
+def selves(frames: Sequence[FrameType], *modules: str) -> list[Any]:
+    """The objects whose methods in these modules are running, innermost first."""
+    own = (frame for frame in frames if frame.f_globals.get("__name__") in modules)
+    return [found for frame in own if (found := frame.f_locals.get("self")) is not None]
+
+
+def attributes(holder: Any, names: str) -> dict[str, Any]:
+    """Those that its release has."""
+    return {name: getattr(holder, name) for name in names.split() if hasattr(holder, name)}
+
+
 class Framework:
     """Classes are given by name, so that nothing is imported for them. Targets are as `intercept` takes them."""
 
@@ -121,6 +132,10 @@ class Framework:
     reporting: tuple[str, ...] = ()
     ending_a_worker: tuple[str, ...] = ()
     seeding: tuple[str, ...] = ()
+    # Constructors of the objects that `settings` is given.
+    holding_settings: tuple[str, ...] = ()
+    # They take a loader and the epoch's number, which they are to pass on to its sampler.
+    telling_the_epoch: tuple[str, ...] = ()
     # Its own entries in the manifest: the other targets that a part's proof rests on, and the late arrivals.
     hooks: ClassVar[Mapping[Part, tuple[str, ...]]] = {}
     arrivals: ClassVar[Mapping[str, tuple[int, ...]]] = {}
@@ -133,6 +148,13 @@ class Framework:
 
     def loop_at(self, frame: FrameType) -> Loop | None:
         return None
+
+    def settings(self, frames: Sequence[FrameType], holders: Sequence[Any]) -> Mapping[str, Mapping[str, Any]]:
+        """As they are resolved at an optimizer step under these frames, by what holds them.
+
+        It leaves out those that the stand-in sets, and those that only say how many processes there are.
+        """
+        return {}
 
     def inner_loader(self, loader: Any) -> tuple[Any, bool]:
         """Of a loader of its own: the `DataLoader` that it reads, and whether one rank does so for all.

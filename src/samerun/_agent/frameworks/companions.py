@@ -1,8 +1,10 @@
 """Libraries that scripts use beside a framework, of each of which samerun knows a fact or two."""
 
+from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any, ClassVar
 
-from samerun._agent.frameworks.base import Framework
+from samerun._agent.frameworks.base import Framework, selves
 from samerun._agent.hooks.intercept import Layer, intercept
 
 
@@ -19,6 +21,15 @@ class Datasets(Framework):
 class DeepSpeed(Framework):
     packages = ("deepspeed",)
     wrappers: ClassVar = {"DeepSpeedEngine": "module"}
+
+    def settings(self, frames: Sequence[FrameType], holders: Sequence[Any]) -> Mapping[str, Mapping[str, Any]]:
+        """What the user wrote, under the plain values that it resolved, among which are its defaults."""
+        for engine in selves(frames, "deepspeed.runtime.engine")[:1]:
+            config = vars(engine._config)
+            resolved = {name: value for name, value in config.items() if isinstance(value, int | float)}
+            values = {**config["_param_dict"], **resolved}
+            return {"DeepSpeed": {name: value for name, value in values.items() if name != "world_size"}}
+        return {}
 
 
 class Hydra(Framework):

@@ -4,21 +4,29 @@ import functools
 import inspect
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ClassVar
 
-from samerun._agent.frameworks.base import Evaluations, Framework, Gpus, Loop
+from samerun._agent.frameworks.base import Evaluations, Framework, Gpus, Loop, attributes, selves
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 
 _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
 _SANITY_CHECKS = tuple(f"{package}.trainer.trainer:Trainer._run_sanity_check" for package in _TRAINERS)
 _EVALUATION_ENDS = tuple(f"{package}.loops.evaluation_loop:_EvaluationLoop._on_evaluation_end" for package in _TRAINERS)
 _CONNECTORS = (
     *(f"{package}.trainer.connectors.accelerator_connector:_AcceleratorConnector.__init__" for package in _TRAINERS),
-    *(f"{package}.connector:_Connector.__init__" for package in ("lightning.fabric", "lightning_fabric")),
+    *(f"{package}.connector:_Connector.__init__" for package in _FABRICS),
 )
+_SETTINGS = """
+    precision accumulate_grad_batches gradient_clip_val gradient_clip_algorithm max_epochs min_epochs max_steps
+    min_steps limit_train_batches limit_val_batches limit_test_batches overfit_batches val_check_interval
+    check_val_every_n_epoch num_sanity_val_steps reload_dataloaders_every_n_epochs fast_dev_run
+"""
+# Which of these it takes follows from the number of processes.
+_PLAIN_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
 
 
 class Lightning(Framework):
@@ -32,6 +40,7 @@ class Lightning(Framework):
     callbacks = ("Callback",)
     reseeding_functions = ("reset_seed",)
     logging_a_metric = tuple(f"{package}.core.module:LightningModule.log" for package in _TRAINERS)
+    telling_the_epoch = tuple(f"{package}.utilities.data:_set_sampler_epoch" for package in _FABRICS)
     hooks: ClassVar = {"evaluation": (*_SANITY_CHECKS, *_EVALUATION_ENDS)}
     offline_variables: ClassVar = {"LIGHTNING_DISABLE_VERSION_CHECK": "1"}
 
@@ -40,6 +49,20 @@ class Lightning(Framework):
             return None
         loop = frame.f_locals.get("self")
         return None if loop is None else _Loop(loop, loop.trainer)
+
+    def settings(self, frames: Sequence[FrameType], holders: Sequence[Any]) -> Mapping[str, Mapping[str, Any]]:
+        for trainer in selves(frames, *(f"{package}.trainer.trainer" for package in _TRAINERS))[:1]:
+            strategy = type(trainer.strategy).__name__
+            return {
+                "Trainer": {
+                    **attributes(trainer, _SETTINGS),
+                    **attributes(trainer._accelerator_connector, "use_distributed_sampler"),
+                    "strategy": None if strategy in _PLAIN_STRATEGIES else strategy,
+                    "sync_batchnorm": getattr(trainer._accelerator_connector, "_layer_sync", None) is not None,
+                    "callbacks": {type(callback).__name__: True for callback in trainer.callbacks},
+                }
+            }
+        return {}
 
     def reduces_for_itself(self, callers: Collection[tuple[str, str]]) -> bool:
         """It reduces its loaders' lengths, and the training's metrics just after a validation."""

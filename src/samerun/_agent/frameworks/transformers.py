@@ -1,14 +1,15 @@
 """Hugging Face's transformers, and its Trainer."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ClassVar
 
 from samerun._agent.frameworks import xla
-from samerun._agent.frameworks.base import Evaluations, Framework, Gpus, Loop
+from samerun._agent.frameworks.base import Evaluations, Framework, Gpus, Loop, selves
 from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._core.replay import PADDED_LOSS
 
@@ -16,6 +17,8 @@ _ARGUMENTS = "transformers.training_args"
 _PREDICTION_STEP = "transformers.trainer:Trainer.prediction_step"
 _USE_KERNELS = "transformers.modeling_utils:PreTrainedModel.set_use_kernels"
 _GPU_FLAGS = ("bf16", "bf16_full_eval", "fp16", "fp16_full_eval", "tf32")
+# Only the resolved form of `deepspeed` is of use, and that is DeepSpeed's to give.
+_UNSHOWN = ("use_cpu", "no_cuda", "ddp_backend", "deepspeed")
 
 
 class Transformers(Framework):
@@ -39,6 +42,12 @@ class Transformers(Framework):
             return None
         trainer = frame.f_locals.get("self")
         return _Loop(trainer) if hasattr(trainer, "callback_handler") else None
+
+    def settings(self, frames: Sequence[FrameType], holders: Sequence[Any]) -> Mapping[str, Mapping[str, Any]]:
+        for trainer in selves(frames, "transformers.trainer")[:1]:
+            names = (field.name for field in dataclasses.fields(trainer.args) if field.name not in _UNSHOWN)
+            return {"TrainingArguments": {name: vars(trainer.args).get(name) for name in names}}
+        return {}
 
     def stand_in(self, gpus: Gpus) -> None:
         intercept(f"{_ARGUMENTS}:TrainingArguments.__post_init__", Layer.STAND_IN, functools.partial(_read_flags, gpus))

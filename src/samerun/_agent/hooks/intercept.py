@@ -32,6 +32,8 @@ class Layer(enum.IntEnum):
     STAND_IN = enum.auto()
     MODEL_SIZE = enum.auto()
     SANDBOX = enum.auto()
+    # What only adds to a report's words, so that no proof rests on it.
+    DESCRIPTION = enum.auto()
 
 
 class Chain:

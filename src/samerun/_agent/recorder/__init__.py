@@ -13,7 +13,9 @@ def install(job: Recording) -> None:
         initial_weights,
         recording,
         replicated,
+        sampler_epochs,
         samples,
+        setups,
         signatures,
         statements,
         step_events,
@@ -23,5 +25,7 @@ def install(job: Recording) -> None:
     for part in (collectives, replicated, initial_weights, samples, draw_events, step_events, graphs, signatures):
         part.install()
     statements.install()
+    setups.install()
+    sampler_epochs.install()
     evaluation.install()
     ending.install()

@@ -21,7 +21,7 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import steps
 from samerun._agent.loop.batches import feed
 from samerun._agent.loop.signals import position, thread
-from samerun._agent.recorder import evaluation, initial_weights
+from samerun._agent.recorder import evaluation, initial_weights, setups
 from samerun._agent.recorder.recording import diagnostics, guarded, is_checking, recorder
 from samerun._agent.recorder.step_events import write_last_steps
 from samerun._agent.user_code import Frame, is_a_librarys, is_users
@@ -40,6 +40,8 @@ def _end(how: Literal["finished", "stopped", "crashed"], error: BaseException | 
     feed().end()
     evaluation.close_window()
     write_last_steps()
+    if record.is_open and how == "finished":
+        setups.write()
     record.note_hooks()
     record.read_deferred()
     if is_checking() and how == "finished" and not position().steps:

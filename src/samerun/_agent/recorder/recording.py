@@ -20,6 +20,7 @@ from samerun._agent.frameworks import xla
 from samerun._agent.loop.signals import PerReplica, faulted, position, thread
 from samerun._agent.recorder.writer import Writer
 from samerun._agent.user_code import Stack
+from samerun._core.findings import LibraryLine
 from samerun._core.jobs import Recording
 from samerun._core.messages import say
 from samerun._core.record import schema
@@ -73,7 +74,7 @@ class Recorder:
         self.replica = thread.replica
         self._writer: Writer | None = None
         self._early: list[schema.Event] = []
-        self._sites: dict[Stack, int] = {}
+        self._sites: dict[tuple[Stack, tuple[LibraryLine, ...]], int] = {}
         self._deferred: collections.deque[tuple[list[Tensor], Callable[[list[Tensor]], None]]] = collections.deque()
         self._flushed = self._synced = 0.0
         self._states: dict[type, Any] = {}
@@ -91,12 +92,13 @@ class Recorder:
             return self._states.setdefault(kind, kind())  # type: ignore[no-any-return]
 
     def site(self, stack: Stack) -> int:
-        number = self._sites.get(stack)
+        inside = stack[0].inside if stack else ()
+        number = self._sites.get((stack, inside))
         if number is None:
             if not stack or len(self._sites) >= _MOST_SITES:
                 return schema.NO_SITE
-            number = self._sites[stack] = len(self._sites)
-            self.add(schema.Site(number, list(stack)))
+            number = self._sites[stack, inside] = len(self._sites)
+            self.add(schema.Site(number, list(stack), list(inside)))
         return number
 
     def add(self, event: schema.Event) -> None:

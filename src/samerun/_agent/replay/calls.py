@@ -104,7 +104,7 @@ def _note(name: str, args: Any, kwargs: dict[str, Any], on_noise: bool) -> None:
     target = args[0][0] if args and isinstance(args[0], list | tuple) and args[0] else args[0] if args else None
     if name.endswith("_") and not name.startswith("__r") and isinstance(target, Tensor):
         call.writes = _written.get(address(target), "")
-    call.on_noise = on_noise
+    call.on_noise, call.inside = on_noise, stage.inside(call.at)
     if (key := repr(call)) not in _seen:
         _seen.add(key)
         stage.report.calls.append(call)

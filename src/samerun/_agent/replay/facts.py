@@ -29,6 +29,8 @@ def note(key: str, value: Any, where: Callable[[], Frame | None] = stage.here) -
         values.append(value)
     if key not in stage.report.places and (frame := where()):
         stage.report.places[key] = frame
+        if inside := stage.inside(frame):
+            stage.report.places_inside[key] = inside
     theirs = _theirs.get(key) if _theirs else None
     return value if not theirs or value in theirs else theirs[-1]
 

@@ -24,6 +24,7 @@ from samerun._agent.recorder.recording import is_checking
 from samerun._agent.recorder.writer import Writer
 from samerun._agent.skim.session import asleep
 from samerun._agent.user_code import Stack, user_stack
+from samerun._core.findings import LibraryLine
 from samerun._core.record.schema import Status
 from samerun._core.replay import Deal, Frame, Instructions, Report
 from samerun._tensors import exchange
@@ -88,6 +89,11 @@ def unwatched(work: Callable[P, T]) -> Callable[P, T]:
 
 def here(stack: Stack | None = None) -> Frame | None:
     return next(iter(user_stack() if stack is None else stack), None)
+
+
+def inside(frame: Frame | None) -> list[LibraryLine]:
+    """Only the candidate's libraries can be blamed."""
+    return [] if told.lead else list(getattr(frame, "inside", ()))
 
 
 def note(items: list[str], text: str) -> None:

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import math
+import re
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,12 +17,13 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._agent.loop import models, scattering, steps
 from samerun._agent.loop.signals import position, thread
 from samerun._agent.replay import current_samples, stage, weight_comparison
-from samerun._agent.user_code import library_in_between, user_stack
+from samerun._agent.user_code import leading_into, user_stack
 from samerun._core.replay import VIEWS, Traced
 from samerun._tensors import sample_axis
 from samerun._tensors.access import is_distributed, is_readable, tensors_in, whole
 
 _MOST_COLUMNS = 128
+_SCALING = re.compile("mul|div")
 
 _hooked: set[str] = set()
 _calls: collections.Counter[Hashable] = collections.Counter()
@@ -73,10 +75,12 @@ def _trace(model: str, name: str, module: nn.Module, inputs: Any, output: Any) -
             continue
         axes = sample_axis.candidates(tensor.shape, len(ids))
         axes += [VIEWS] * (0 in axes and len(tensor) > len(ids))
-        built_at, called_at = (next(iter(stack), None) for stack in (models.built_at(module), user_stack()))
+        stacks = models.built_at(module), leading_into(user_stack(), type(module).forward)
+        built_at, called_at = (next(iter(stack), None) for stack in stacks)
         key = f"{model}/{name} {earlier} {path} {torch.is_grad_enabled()}"
         is_outermost = bool(_outermost) and module is _outermost[0]
         traced = Traced(name, type(module).__name__, key, ids, list(tensor.shape), is_outermost, built_at, called_at)
+        traced.inside = stage.inside(called_at)
         # A last layer's output is the model's own, and may go straight into the loss.
         for earlier_output, inner in _in_call if is_outermost else ():
             inner.outermost |= earlier_output() is tensor
@@ -126,9 +130,17 @@ class _Reductions(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         is_scalar = isinstance(result, Tensor) and not result.dim() and result.requires_grad
         reduces = is_scalar and any(isinstance(value, Tensor) and value.dim() for value in args)
-        if reduces and not position().micro_batch and _is_traced() and not thread.drawing and (stack := user_stack()):
-            stage.report.loss_at, stage.report.loss_in = stack[0], library_in_between()
+        if is_scalar and not position().micro_batch and _is_traced() and not thread.drawing and (stack := user_stack()):
+            if reduces:
+                stage.report.loss_at, stage.report.loss_in = stack[0], stage.inside(stack[0])
+                stage.report.loss_scaled_in = []
+            elif _SCALING.search(getattr(func, "__name__", "")) and _is_no_one(args[1:]):
+                stage.report.loss_scaled_in = stage.inside(stack[0])
         return result
+
+
+def _is_no_one(factors: Any) -> bool:
+    return not any(isinstance(factor, int | float) and factor == 1 for factor in factors)
 
 
 def _gradient_norm() -> float:

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from samerun._agent import distributions
 from samerun._agent.hooks.intercept import Call, Layer, intercept, original
 from samerun._core.input_log import changed_since, digest, is_incidental, read_lines
 from samerun._core.jobs import InputLog
@@ -85,6 +86,8 @@ class _Watcher:
         folder = os.path.abspath(os.fsdecode(name)).rstrip("/") + "/"  # noqa: PTH100
         frame = sys._getframe()
         while frame.f_back and frame.f_code.co_filename.startswith(_OWN):
+            if frame.f_globals is vars(distributions):
+                return
             frame = frame.f_back
         is_import = any(part in frame.f_code.co_filename for part in _IMPORT_MACHINERY)
         is_installed = folder.startswith(self._standard) or any(part in folder for part in _IN_LIBRARY)

@@ -7,6 +7,8 @@ to exist. A field with a default may be added within a format version; any other
 from dataclasses import dataclass, field
 from typing import Literal
 
+from samerun._core.findings import LibraryLine
+
 FORMAT = 1
 NO_SITE = -1
 # How many samples a record describes.
@@ -16,6 +18,9 @@ MOST_EVALUATED = 20_000
 MOST_WINDOWS = 48
 # `Status.inside` of a rank that is leaving its process group.
 LEAVING = "destroy_process_group"
+# In a `Setup`: the group of torch's own switches, and what follows the commit of a tree with changes.
+TORCH = "torch"
+DIRTY = " with changes"
 
 
 @dataclass
@@ -38,11 +43,30 @@ class Process:
 
 
 @dataclass
+class Setup:
+    """What the process runs on, at its first step. One process on each node writes it."""
+
+    python: str
+    # The versions of the distributions that were imported; and a column of digests, of the names of all that are there.
+    packages: dict[str, str] = field(default_factory=dict)
+    installed: str = ""
+    # Of the script's checkout under "", and of any other under a package that is imported from it.
+    commits: dict[str, str] = field(default_factory=dict)
+    # Digests: of the source of each of the user's packages, and of the arguments that are not whole numbers.
+    code: dict[str, int] = field(default_factory=dict)
+    arguments: int = 0
+    # By what holds them, such as "TrainingArguments".
+    settings: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+@dataclass
 class Site:
     """The user's frames at some call, innermost first: file, line, function, column and end column."""
 
     id: int
     frames: list[tuple[str, int, str, int | None, int | None]]
+    # The lines of libraries that the innermost was running.
+    inside: list[LibraryLine] = field(default_factory=list)
 
 
 @dataclass
@@ -269,6 +293,15 @@ class PassEnd:
 
 
 @dataclass
+class EpochLost:
+    """A framework kept an epoch's number from the sampler, or gave it an earlier one than the script had."""
+
+    how: Literal["withheld", "set back"]
+    step: int
+    site: int
+
+
+@dataclass
 class Draws:
     """The draws at one site, between two backward passes or within one fetch. The rest describes the first."""
 
@@ -457,5 +490,5 @@ class Status:
 Event = (
     Process | Site | Group | Parallel | Replicated | Model | Optimizer | Scheduler | Step | Detail
     | Backward | NewGraph | Change | Pass | PassEnd | Draws | Samples | Reduction | FilesRead | RowUse | Skim
-    | Checkpoint | Moment | Toggled | Called | Configured | Logged | Hooks | Note | End
+    | Checkpoint | Moment | Toggled | Called | Configured | Logged | Hooks | Note | End | Setup | EpochLost
 )  # fmt: skip

@@ -11,7 +11,7 @@ from samerun._core.findings import Location, Result
 from samerun._core.secrets import Secrets
 
 # All but the patch are samerun's own words, which programs match on, and a weak password may be one of them.
-_AS_THEY_ARE = ("patch", "code", "codes", "severity", "name", "status", "part", "ending")
+_AS_THEY_ARE = ("patch", "code", "codes", "severity", "name", "status", "part", "ending", "kind")
 
 
 def without_secrets(result: Result, secrets: Secrets) -> Result:

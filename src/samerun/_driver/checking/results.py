@@ -7,7 +7,8 @@ from typing import Any
 from samerun._core.findings import Check, Result, Side
 from samerun._driver import rules
 from samerun._driver.checking.coverage import coverage
-from samerun._driver.evidence import hooks, simulation, skims
+from samerun._driver.checking.libraries import with_libraries_named
+from samerun._driver.evidence import hooks, setups, simulation, skims
 from samerun._driver.evidence.axes import columns
 from samerun._driver.evidence.endings import whereabouts
 from samerun._driver.evidence.gradients import layers, measured
@@ -34,11 +35,11 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     ]
     notes += [_attempts(name, run) for name, run in sides.items() if run and run.attempts > 1]
     notes += hooks.notices(sides.values())
-    setups = {(run.device, run.world, len(run.streams)) for run in sides.values() if run}
-    if runs.reference and setups == {("cpu", 1, 1)}:
+    layouts = {(run.device, run.world, len(run.streams)) for run in sides.values() if run}
+    if runs.reference and layouts == {("cpu", 1, 1)}:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")
     return Result(
-        findings=tuple(findings),
+        findings=with_libraries_named(findings, runs, commands),
         checks=(_replay_check(runs.replay), *checks),
         reference=_side(runs.reference, commands[:1], runs.candidate) if runs.reference else None,
         candidate=_side(runs.candidate, commands[1:], runs.reference or runs.candidate),
@@ -46,6 +47,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         proof=_proof(runs.replay),
         coverage=coverage(runs.replay, findings, checks, hooks.gaps(sides.values())),
         first_steps=tuple(runs.replay.first_steps if runs.replay else ()),
+        setup_differences=setups.differences(runs.reference, runs.candidate),
     )
 
 
@@ -139,4 +141,5 @@ def without_training(reference: Run, candidate: Run, commands: Sequence[str]) ->
         reference=_side(reference, commands[:1], reference),
         candidate=Side(commands[1], candidate.world, 0, 0, "", "finished"),
         coverage=coverage(Replay("unproven", reason), [finding], [], {}),
+        setup_differences=setups.differences(reference, candidate),
     )

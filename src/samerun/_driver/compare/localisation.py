@@ -3,18 +3,18 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from samerun._core.findings import Location
+from samerun._core.findings import LibraryLine, Location
 from samerun._core.replay import VIEWS, Frame, Report, Traced
 from samerun._driver.records.replayed import Parting
 
 _Pairs = list[tuple[list[float], list[float]]]
 
 
-def location(frame: Frame | None) -> Location | None:
-    return None if frame is None else Location(frame[0], frame[1], frame[3], frame[4])
+def location(frame: Frame | None, inside: Iterable[LibraryLine] = ()) -> Location | None:
+    return None if frame is None else Location(frame[0], frame[1], frame[3], frame[4], tuple(inside))
 
 
 class _Output:
@@ -75,7 +75,8 @@ class _Output:
 
     def parting(self, direction: Literal["forward", "backward"], error: float) -> Parting:
         first = self.first
-        return Parting(direction, first.module, first.kind, error, location(first.built_at), location(first.called_at))
+        lines = (location(frame, first.inside) for frame in (first.built_at, first.called_at))
+        return Parting(direction, first.module, first.kind, error, *lines)
 
 
 def _factor(pairs: _Pairs, slack: float) -> float | None:

@@ -54,7 +54,8 @@ class Trial:
 
     def place(self, key: str) -> Location | None:
         """In the candidate's script, if it has such a line."""
-        return location(next((r.places[key] for r in (*self.candidate, *self.lead) if key in r.places), None))
+        report = next((r for r in (*self.candidate, *self.lead) if key in r.places), None)
+        return location(report.places[key], report.places_inside.get(key, ())) if report else None
 
     def loader_built_at(self, loader: int) -> Location | None:
         loaders = training_loaders(self.plan.candidate)

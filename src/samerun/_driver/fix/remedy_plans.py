@@ -118,9 +118,9 @@ def _pipeline_noise(runs: Runs) -> list[str]:
     for epochs, references in paired_loaders(runs.candidate, runs.reference):
         repeating = [found[0] for found in shared_augmentation.repeats(epochs, references)]
         if (source := epochs[0].first.source) and source.iterable:
-            seeds = {draw.seed_site for draw in repeating}
+            seeds = {stream.place(draw.seed_site, 4) for draw in repeating}
             drawn = (draw for batch in epochs[0].first.batches[:8] for draw in batch.draws if draw.kind == "noise")
-            lines |= {_line(stream, draw) for draw in drawn if draw.seed_site in seeds}
+            lines |= {_line(stream, draw) for draw in drawn if stream.place(draw.seed_site, 4) in seeds}
         else:
             lines |= {_line(stream, d) for d in repeating if shared_augmentation.grows(d, epochs, references)}
     return sorted(lines)

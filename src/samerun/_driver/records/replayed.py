@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from samerun._core.findings import Coverage, FirstStep, Location, Part
+from samerun._core.findings import Coverage, FirstStep, LibraryLine, Location, Part
 from samerun._core.operators import Suspect
 
 
@@ -140,8 +140,10 @@ class Replay:
     # For each rank, the factor by which its gradient changed between backward and the reduction.
     rescaled: list[float] | None = None
     loss_at: Location | None = None
-    # The installed package that makes the loss, where the user cannot edit it.
-    loss_in: str = ""
+    # The lines of libraries that last multiply or divide the loss.
+    loss_scaled_in: tuple[LibraryLine, ...] = ()
+    # Another line of the user's than `loss_at` computes something between the model and the update.
+    handled_by_the_user: bool = False
     # The steps only differ when the micro-batches hold other samples than the reference's.
     on_both_sides: bool = False
     # Those of `gaps` that account for the difference of the gradients.
@@ -160,6 +162,11 @@ class Replay:
     compiled: list[CompiledSteps] = field(default_factory=list)
     # Further evidence, by the code that it is for.
     extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def loss_in(self) -> str:
+        """The distribution that makes the loss, where the user cannot edit it."""
+        return self.loss_at.inside[0][0] if self.loss_at and self.loss_at.inside else ""
 
     @property
     def first_difference(self) -> ReplayedStep | None:

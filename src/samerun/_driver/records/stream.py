@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samerun._core.findings import Location
+from samerun._core.findings import LibraryLine, Location
 from samerun._core.record import schema
 from samerun._core.record.layout import unpack
 
@@ -30,6 +30,7 @@ class Stream:
         self.skimmed_to_end = self.skim is not None and self.finished
         self.skim_failure = ""
         self._sites = {site.id: site.frames for site in self.all(schema.Site)}
+        self._inside = {site.id: tuple(site.inside) for site in self.all(schema.Site) if site.inside}
         self.steps = sorted(self.all(schema.Step), key=operator.attrgetter("index"))
         self.models: dict[str, schema.Model] = {}
         for model in self.all(schema.Model):
@@ -61,6 +62,8 @@ class Stream:
             lengths = {len(unpack(column)) for column in (*batch.fields, *batch.coarse)}
             if not lengths <= {batch.size} or (batch.source is not None and batch.source not in self.passes):
                 raise ValueError("a batch does not fit its size or its pass")
+        for setup in self.all(schema.Setup):
+            unpack(setup.installed)
         if not self._steps_by_optimizer.keys() <= self.optimizers.keys():
             raise ValueError("a step has no optimizer")
 
@@ -114,7 +117,14 @@ class Stream:
         return next((event for event in reversed(self.all(schema.Parallel)) if event.kind in kinds), None)
 
     def stack(self, site: int) -> list[Location]:
-        return [Location(file, line, column, end) for file, line, _, column, end in self._sites.get(site, [])]
+        return [
+            Location(file, line, column, end, () if depth else self._inside.get(site, ()))
+            for depth, (file, line, _, column, end) in enumerate(self._sites.get(site, []))
+        ]
+
+    def library_lines(self) -> set[LibraryLine]:
+        """All that the record saw run."""
+        return {line for inside in self._inside.values() for line in inside}
 
     def location(self, *sites: int) -> Location | None:
         """The user's innermost line at the first of these sites that has one."""

@@ -52,7 +52,7 @@ class Constant:
 
     def gap(self, topic: Topic, step: int, subject: str = "") -> Gap:
         call, where = self.call, f" {subject}" if subject else ""
-        at, also = location(call.built_at or call.at), location(call.at) if call.built_at else None
+        at, also = location(call.built_at or call.at, call.inside), location(call.at) if call.built_at else None
         if self.own and self.theirs and self.own.name == self.theirs.name:
             keys = [
                 k

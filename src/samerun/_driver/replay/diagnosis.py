@@ -45,7 +45,7 @@ class Diagnosis:
 
     def run(self) -> Remedy | None:
         found, traced = self.found, self.traced
-        found.loss_at, found.loss_in = location(traced.candidate[0].loss_at), traced.candidate[0].loss_in
+        self._find_the_loss()
         found.rescaled = _clipping_factors(traced.candidate)
         if causes := self._obvious():
             found.causes = causes
@@ -66,6 +66,13 @@ class Diagnosis:
             return remedy
         self._without_a_remedy()
         return None
+
+    def _find_the_loss(self) -> None:
+        found, own = self.found, self.traced.candidate[0]
+        found.loss_at, found.loss_scaled_in = location(own.loss_at, own.loss_in), tuple(own.loss_scaled_in)
+        found.handled_by_the_user = any(
+            call.phase in ("loss", "gradients") and call.at not in (own.loss_at, None) for call in own.calls
+        )
 
     def _obvious(self) -> list[Gap]:
         """Gaps that have been seen for themselves, and that the candidate could not be spared."""
@@ -126,7 +133,7 @@ class Diagnosis:
 
     def localise(self, alignment: Alignment) -> None:
         found, traced = self.found, self.traced
-        found.loss_at = location(traced.candidate[0].loss_at)
+        self._find_the_loss()
         if not (alignment.placed or alignment.ragged):
             return
         floor = relative(self.step.gradients, "floor")
@@ -252,8 +259,8 @@ class Diagnosis:
         for traced in self.traced.candidate[0].traced:
             # A sharded module's class is made from its own.
             if not traced.kind.endswith(kinds.get(traced.key, traced.kind)) and traced.module:
-                what = f"`{traced.module}` is"
-                return [Gap("model", what, traced.kind, kinds[traced.key], self.turn, location(traced.built_at))]
+                what, at = f"`{traced.module}` is", location(traced.built_at, traced.inside)
+                return [Gap("model", what, traced.kind, kinds[traced.key], self.turn, at)]
         return []
 
     def _lone_call(self, *phases: str) -> list[Gap]:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from samerun import __version__
-from samerun._core.findings import Finding, Location, Result
+from samerun._core.findings import Finding, Library, Location, Result
 from samerun._driver.report.source import relative
 
 FORMAT = 1
@@ -26,6 +26,7 @@ def to_json(result: Result) -> str:
                 "reference": asdict(result.reference) if result.reference else None,
                 "candidate": asdict(result.candidate),
             },
+            "setup_differences": [asdict(difference) for difference in result.setup_differences],
             "notices": result.notices,
             "proof": result.proof,
         }
@@ -51,11 +52,17 @@ def finding_fields(finding: Finding) -> dict[str, Any]:
         "label": finding.label,
         "accepted": finding.accepted,
         "related": [{"location": _location(other.location), "label": other.label} for other in finding.related],
+        "library": _library(finding.library) if finding.library else None,
     }
 
 
 def _location(location: Location) -> dict[str, Any]:
-    return {**asdict(location), "file": relative(location.file)}
+    columns = {"column": location.column, "end_column": location.end_column}
+    return {"file": relative(location.file), "line": location.line, **columns}
+
+
+def _library(library: Library) -> dict[str, Any]:
+    return {**vars(library), "location": _location(library.location)}
 
 
 def _plain(value: Any) -> Any:

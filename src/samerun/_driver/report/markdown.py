@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.cells import cell_len
 
 from samerun._core.findings import Finding, Result
-from samerun._driver.report import coverage, wording
+from samerun._driver.report import coverage, setups, wording
 from samerun._driver.report.source import Place, places
 from samerun._driver.report.text import code_spans, one_line, visible
 
@@ -24,6 +24,12 @@ def to_markdown(result: Result) -> str:
             for name, side in wording.sides(result)
         )
     )
+    shown, rest = setups.rows(result)
+    if shown:
+        blocks += [f"### {setups.CAPTION}", _table(setups.HEADINGS, "---", shown)]
+    if rest:
+        summary = f"<details><summary>{len(rest):,} more</summary>"
+        blocks += [summary, _table(setups.HEADINGS, "---", rest), "</details>"]
     for finding in result.findings:
         blocks += _finding(finding)
     rows = [(row.parts, row.status, row.details) for row in coverage.rows(result)]

@@ -51,8 +51,10 @@ class Place:
 
 
 def places(finding: Finding) -> list[Place]:
-    """The finding's own line, then the related ones."""
+    """The finding's own line, the library's that it leads to, and then the related ones."""
     own = [_place(finding.location, finding.label, primary=True)] if finding.location else []
+    if library := finding.library:
+        own.append(_place(library.location, f"{library.name} {library.version}: {library.label}", primary=False))
     return own + [_place(related.location, related.label, primary=False) for related in finding.related]
 
 

@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
 from samerun._core.findings import PARTS, Finding, Result
 from samerun._core.messages import inert
-from samerun._driver.report import coverage, wording
+from samerun._driver.report import coverage, setups, wording
 from samerun._driver.report.source import Place, places
 from samerun._driver.report.text import one_line, readable_width, wrap
 
@@ -80,6 +80,9 @@ def _lines(result: Result, width: int) -> Iterator[Text]:
     for name, side in wording.sides(result):
         yield from labelled(Text(f"{name}: ", "bold"), side.command, width)
         yield from labelled(Text(" " * (len(name) + 2)), wording.describe(side), width)
+    if result.setup_differences:
+        yield Text()
+        yield from _setups(result, width)
     for finding in result.findings:
         yield Text()
         yield from _finding(finding, width)
@@ -95,6 +98,23 @@ def _lines(result: Result, width: int) -> Iterator[Text]:
         yield from labelled(Text(f"{topic}: ", "bold"), text, width)
     yield Text()
     yield from labelled(Text(f"{result.verdict}: ", _STYLES[result.verdict]), wording.conclusion(result), width)
+
+
+def _setups(result: Result, width: int) -> Iterator[Text]:
+    shown, rest = setups.rows(result)
+    table = [tuple(map(one_line, row)) for row in (setups.HEADINGS, *shown)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    yield Text(f"{setups.CAPTION}:", "bold")
+    if sum(widths) + 2 * len(widths) <= width:
+        for number, row in enumerate(table):
+            line = "".join("  " + set_cell_size(cell, room) for cell, room in zip(row, widths, strict=True))
+            yield Text(line.rstrip(), "" if number else "bold")
+    else:
+        for name, theirs, own in table[1:]:
+            lines = wrap(f"{name}: {own} here, {theirs} on the reference", width - 4)
+            yield from (Text("  " * (1 + bool(number)) + line) for number, line in enumerate(lines))
+    if rest:
+        yield from labelled(Text("  "), f"and {setups.summary(rest)} (all are in --json and --html)", width)
 
 
 def _first_steps(steps: list[tuple[str, ...]], width: int) -> Iterator[Text]:

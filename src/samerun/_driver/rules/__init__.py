@@ -7,6 +7,8 @@ It finds faults in the records with `check(runs)`, or gives the replay's gaps of
 - `EXPLAINS`: the codes that are mere consequences of it, which are then left out.
 - `NEEDS`: what it must have had before it for its silence to count as a pass.
 - `IN_EVERY_ROUND`: it is asked again after the replay has neutralised a cause.
+- `override(runs, finding)`, if dividing the batch is what brings the fault about, so that a library that runs the loop
+  answers for it: how the user can get round that library, which may be empty; or None where it is not that kind.
 - `applies(runs)`, if its evidence is only gathered on demand. It is not listed among the checks where that is false.
 """
 
@@ -47,6 +49,11 @@ def explain(found: Collection[str], *codes: str) -> bool:
 def part_of(code: str) -> Part:
     part: Part = _rules()[code].PART
     return part
+
+
+def override(runs: Runs, finding: Finding) -> str | None:
+    rule = _rules()[finding.code]
+    return rule.override(runs, finding) if hasattr(rule, "override") else None
 
 
 def _outcomes(rule: ModuleType, runs: Runs) -> list[Finding | Unchecked]:

@@ -1,10 +1,13 @@
 """What rules are written with."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from samerun._core.findings import Finding, Location, Related, Severity
+from samerun._core.findings import Finding, Library, LibraryLine, Location, Related, Severity
 from samerun._core.record import schema
 from samerun._driver.records.replayed import Gap
 from samerun._driver.records.run import Run, Runs
@@ -93,6 +96,47 @@ def named(
         related((gap.also, also), besides=location),
         tried=bool(gap.confirmed),
     )
+
+
+def main_line(inside: Sequence[LibraryLine]) -> LibraryLine:
+    """A model's `forward` says more than the helpers of its own package that it calls."""
+    own = itertools.takewhile(lambda line: line[0] == inside[0][0], inside)
+    return next((line for line in own if line[4] == "forward"), inside[0])
+
+
+def in_a_library(
+    finding: Finding, inside: Sequence[LibraryLine], fix: str, reference_version: str | None = None, label: str = ""
+) -> Finding:
+    """The finding with its cause in these lines. The user's own line only leads there."""
+    name, version, file, line, _ = main_line(inside)
+    calls = (
+        f"{Path(file).name}:{line}" + f" ({other} {its})" * (other != name) for other, its, file, line, _ in inside
+    )
+    return dataclasses.replace(
+        finding,
+        message=f"in {name} {version}, {finding.message}",
+        label=f"leads into {name}",
+        fix=fix,
+        evidence={**finding.evidence, **({"through": ", then ".join([*calls][::-1])} if len(inside) > 1 else {})},
+        library=Library(name, version, Location(file, line), label or finding.label, reference_version),
+    )
+
+
+def with_the_lost_epoch(finding: Finding, stream: Stream) -> Finding:
+    """The finding is about the order of the samples, so if a framework lost the epoch's number, that is its cause."""
+    for event in stream.all(schema.EpochLost):
+        at = stream.location(event.site)
+        # Each loader's `__iter__` passes the number on, so its own loop is among the events.
+        if at is None or not at.inside or at != finding.location:
+            continue
+        if event.how == "withheld":
+            label = "does not pass the epoch on to the sampler"
+            fix = "call `sampler.set_epoch(epoch)` on your own sampler before each epoch, and not only on the loader"
+        else:
+            label = "sets the sampler back to an earlier epoch"
+            fix = "call `set_epoch` on the very loader that this loop reads, such as what `skip_first_batches` returns"
+        return in_a_library(finding, at.inside, fix, label=label)
+    return finding
 
 
 def weight_at(runs: Runs, gap: Gap) -> Location | None:

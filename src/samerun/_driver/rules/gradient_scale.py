@@ -7,9 +7,10 @@ processes or micro-batches made twice; an `all_gather` that carries no gradient.
 Not reported: SGD with a learning rate that makes up for it exactly, which is only a note.
 """
 
+import dataclasses
 import math
 
-from samerun._core.findings import Finding
+from samerun._core.findings import Finding, Location
 from samerun._driver.evidence.gradients import constant_scale, is_compensated, layers, loss_location
 from samerun._driver.evidence.schedules import pairs
 from samerun._driver.records.run import Run, Runs
@@ -54,7 +55,7 @@ def check(runs: Runs) -> Outcomes:
         + (f" in step {step.index + 1:,}" if step is not replay.steps[0] else "")
         + (", and the learning rate makes up for it" if compensated else ""),
         severity="note" if compensated else "error",
-        location=loss_location(runs),
+        location=_location(runs),
         label="is scaled differently from the reference's",
         tried=not compensated and replay.behind is not None and replay.behind.status == "equal",
         evidence={**evidence, "layers": layers(step.gradients)},
@@ -62,13 +63,37 @@ def check(runs: Runs) -> Outcomes:
     )
 
 
+def override(runs: Runs, finding: Finding) -> str | None:
+    """A factor of one step alone, as of an epoch's last, cannot be undone by a constant."""
+    replay, ratio = runs.replay, finding.evidence["ratio"]
+    if replay and _is_trainers_factor(runs.candidate, ratio, replay.loss_in):
+        return finding.fix
+    if finding.tried and "trainer" in runs.candidate.frameworks:
+        return f"override `compute_loss` in a subclass of the trainer, to {_undone(ratio)}"
+    return ""
+
+
+def _location(runs: Runs) -> Location | None:
+    """Within a library, the line that scales the loss says more than the one that makes it."""
+    location, scaled_in = loss_location(runs), runs.replay.loss_scaled_in if runs.replay else ()
+    return dataclasses.replace(location, inside=scaled_in) if location and location.inside and scaled_in else location
+
+
+def _is_trainers_factor(run: Run, ratio: float, library: str) -> bool:
+    return bool(library) and "trainer" in run.frameworks and math.isclose(ratio, run.width, rel_tol=1e-3)
+
+
+def _undone(ratio: float) -> str:
+    return f"{'multiply' if ratio < 1 else 'divide'} the loss by {max(ratio, 1 / ratio):.4g}"
+
+
 def _fix(run: Run, ratio: float, library: str) -> str:
-    if library and "trainer" in run.frameworks and math.isclose(ratio, run.width, rel_tol=1e-3):
+    if _is_trainers_factor(run, ratio, library):
         return (
             f"the loss is a mean inside {library}, and Trainer multiplies it by the number of processes as if it were "
             "a share of a sum: pass `average_tokens_across_devices=False` to `TrainingArguments`"
         )
-    return f"{'multiply' if ratio < 1 else 'divide'} the loss by {max(ratio, 1 / ratio):.4g}; " + advice(
+    return f"{_undone(ratio)}; " + advice(
         run,
         "DDP averages over ranks and `all_reduce` sums, so take a mean on each rank and divide once; "
         f"if features are gathered, then {GATHER_WITH_GRADIENTS}",

@@ -5,8 +5,11 @@ Usual cause: `reduction="mean"` with `ignore_index` or class weights; a division
 Not reported: equal counts; a sum that is divided by the count over all ranks and micro-batches.
 """
 
+import re
+
 from samerun._core.findings import Finding
 from samerun._driver.evidence.gradients import layers, loss_location, measured
+from samerun._driver.evidence.setups import setup_of
 from samerun._driver.records.run import Runs
 from samerun._driver.rules import _needs
 from samerun._driver.rules._kit import NEEDS_REPLAY, Outcomes, advice
@@ -19,6 +22,7 @@ NEEDS = (
 )
 IN_EVERY_ROUND = True
 EXPLAINS = ("batch-coupling", "step-mismatch")
+_FIRST_WITH_A_LOSS_FUNCTION = (4, 46)
 _IN_A_LIBRARY = (
     'the loss is made inside {}, so give Trainer a `compute_loss_func` that uses `reduction="sum"` and returns '
     "`loss_sum / (num_items_in_batch or count)`"
@@ -27,6 +31,12 @@ _IN_COMPUTE_LOSS = (
     'set `trainer.model_accepts_loss_kwargs = True`, use `reduction="sum"`, and return '
     "`loss_sum * self.args.world_size / num_items_in_batch if num_items_in_batch else loss_sum / count`"
 )
+
+
+def override(runs: Runs, finding: Finding) -> str:
+    setup = setup_of(runs.candidate)
+    release = tuple(map(int, re.findall(r"\d+", setup.packages.get("transformers", "") if setup else "")[:2]))
+    return finding.fix if "trainer" in runs.candidate.frameworks and release >= _FIRST_WITH_A_LOSS_FUNCTION else ""
 
 
 def check(runs: Runs) -> Outcomes:

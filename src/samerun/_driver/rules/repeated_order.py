@@ -14,7 +14,7 @@ from samerun._driver.evidence.epochs import Epoch, Share, contents, paired_loade
 from samerun._driver.evidence.schedules import seen_to_end
 from samerun._driver.records.run import Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import Outcomes, Unchecked, related, side
+from samerun._driver.rules._kit import Outcomes, Unchecked, related, side, with_the_lost_epoch
 from samerun._driver.text import count
 
 ORDER = 23
@@ -46,7 +46,7 @@ def check(runs: Runs) -> Outcomes:
             "reference": small_ids(theirs[:_SHOWN_EPOCHS]),
             "candidate": small_ids(own[:_SHOWN_EPOCHS]),
         }
-        yield Finding(
+        finding = Finding(
             "repeated-order",
             f"every epoch {f'after the first {since} ' * bool(since)}visits the samples in the same order",
             location=first.iterated_at,
@@ -55,6 +55,7 @@ def check(runs: Runs) -> Outcomes:
             related=related((first.built_at, "the loader is built here"), besides=first.iterated_at),
             fix=_fix(first),
         )
+        yield with_the_lost_epoch(finding, first.stream)
 
 
 def reshuffles(epochs: list[Epoch]) -> bool:

@@ -28,7 +28,7 @@ from samerun._driver.evidence.restarts import (
 )
 from samerun._driver.records.run import Restart, Run, Runs
 from samerun._driver.records.stream import Stream
-from samerun._driver.rules._kit import Outcomes, Unchecked, related
+from samerun._driver.rules._kit import Outcomes, Unchecked, related, with_the_lost_epoch
 
 ORDER = 80
 PART = "state"
@@ -213,10 +213,12 @@ def _data(rank: Continuation) -> Outcomes:
     if repeats and (len(runs_on) < len(repeats) or len(rank.pairs) == 1):
         theirs, own = repeats[0]
         message = f"the data repeats: step {theirs.step + 1:,} gets the batch of step {seen[own.data] + 1:,} again"
-        yield _finding(message, rank.resumed.location(own.site), "goes back over its batches", fix)
+        finding = _finding(message, rank.resumed.location(own.site), "goes back over its batches", fix)
+        yield with_the_lost_epoch(finding, rank.resumed)
     elif differing:
         at = rank.resumed.location(differing[0][1].site)
-        yield _finding("the batches are not those of the unbroken run", at, "goes on elsewhere", fix, "note")
+        finding = _finding("the batches are not those of the unbroken run", at, "goes on elsewhere", fix, "note")
+        yield with_the_lost_epoch(finding, rank.resumed)
 
 
 _GENERATOR_FIX = (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from samerun._core.findings import Result
-from samerun._driver.report import coverage, wording
+from samerun._driver.report import coverage, setups, wording
 from samerun._driver.report.html.page import render
 from samerun._driver.report.source import places
 
@@ -39,6 +39,7 @@ def to_html(result: Result) -> str:
         proof=proof,
         pictures_left_out=room <= 0,
         coverage=coverage,
+        setups=setups,
         wording=wording,
         places=places,
     )

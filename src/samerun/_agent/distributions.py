@@ -1,0 +1,117 @@
+"""Which distribution a module really came from. Asking by name would answer for one that another folder shadows.
+
+Names and versions are read from the names of the metadata folders, since parsing each one's files would hold up a job.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+_METADATA = re.compile(r"(.+?)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info")
+_VERSION = re.compile(r"\d[\w.+!-]{0,60}")
+
+
+class Distribution(NamedTuple):
+    name: str
+    version: str
+
+
+def is_listed(file: str) -> bool:
+    """Whether an installer put it where it is, as `pip install --target` does in a folder of any name."""
+    path = Path(os.path.abspath(file))  # noqa: PTH100 (links stay, as they do on `sys.path`)
+    roots = (root for root in _roots() if root in path.parents)
+    return any(_owners(root, path.relative_to(root).parts[0].partition(".")[0]) for root in roots)
+
+
+def installed() -> set[str]:
+    """The names of all that could be imported."""
+    return {found.name for root in _roots() for found in _listing(root).values()}
+
+
+def of_package(name: str) -> Distribution | None:
+    """Of an imported top-level module. A checkout counts if it is an editable install, or states a version."""
+    module = sys.modules.get(name)
+    if module is None or (file := file_of(module)) is None:
+        return None
+    root = file.parents[1] if file.stem == "__init__" else file.parent
+    if owners := _owners(root, name):
+        # `pip install --target --upgrade` leaves the metadata of what it replaces.
+        stated = _stated(module) if len(owners) > 1 else ""
+        return next((owner for owner in owners if owner.version == stated), owners[0])
+    editable = next((found for folder, found in _editable() if folder in file.parents), None)
+    # An editable install's metadata stays behind when its checkout moves on.
+    version = _stated(module) or (editable.version if editable else "")
+    return Distribution(editable.name if editable else _normal(name), version) if version else None
+
+
+def file_of(module: object) -> Path | None:
+    """Without waking a lazy module."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    file = ModuleType.__getattribute__(module, "__dict__").get("__file__")
+    return Path(os.path.abspath(file)) if isinstance(file, str) and not file.startswith("<") else None  # noqa: PTH100
+
+
+def _stated(module: ModuleType) -> str:
+    with contextlib.suppress(Exception):
+        if _VERSION.fullmatch(version := str(module.__version__)):
+            return version
+    return ""
+
+
+def _roots() -> list[Path]:
+    return [Path(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)]  # noqa: PTH100
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+@functools.cache
+def _listing(root: Path) -> dict[Path, Distribution]:
+    try:
+        names = sorted(os.listdir(root))  # noqa: PTH208 (a trial tells this listing from the script's by its caller)
+    except OSError:
+        return {}
+    matches = filter(None, map(_METADATA.fullmatch, names))
+    return {root / match[0]: Distribution(_normal(match[1]), match[2]) for match in matches}
+
+
+@functools.cache
+def _owners(root: Path, package: str) -> list[Distribution]:
+    listing = _listing(root)
+    named = [found for found in listing.values() if found.name == _normal(package)]
+    return named or [found for metadata, found in listing.items() if package in _packages(metadata)]
+
+
+@functools.cache
+def _packages(metadata: Path) -> frozenset[str]:
+    listed = _read(metadata / "top_level.txt") or _read(metadata / "RECORD")
+    return frozenset(re.findall(r"^\w+", listed, re.MULTILINE))
+
+
+@functools.cache
+def _editable() -> list[tuple[Path, Distribution]]:
+    """Each with its checkout, innermost first."""
+    found = []
+    for root in _roots():
+        for metadata, distribution in _listing(root).items():
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                origin = json.loads(_read(metadata / "direct_url.json"))
+                if origin["dir_info"]["editable"]:
+                    found.append((Path(unquote(urlsplit(origin["url"]).path)), distribution))
+    return sorted(found, key=lambda pair: -len(pair[0].parts))
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
