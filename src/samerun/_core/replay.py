@@ -370,8 +370,9 @@ class Report:
     compiled_at: Frame | None = None
     outputs: list[ModuleOutput] = field(default_factory=list)
     loss_at: Frame | None = None
-    # The lines of libraries that make the loss, and those that last multiply or divide it.
     loss_in: list[LibraryLine] = field(default_factory=list)
+    # Where it is last multiplied or divided.
+    loss_scaled_at: Frame | None = None
     loss_scaled_in: list[LibraryLine] = field(default_factory=list)
     # The gradient's norm after backward, and as it enters the first reduction.
     local_norms: list[float] = field(default_factory=list)

@@ -12,6 +12,7 @@ from samerun._agent.hooks.intercept import Call, Layer, intercept
 from samerun._core.errors import SamerunError
 
 _SET_DEVICE = "accelerate.state:PartialState.set_device"
+_BACKEND = "accelerate.utils.imports:get_torch_accelerator_backend"
 # They write files or are turned off elsewhere. They stay, since scripts call `accelerator.get_tracker(...)` on them.
 _HARMLESS_TRACKERS = ("tensorboard", "wandb", "mlflow", "swanlab", "trackio")
 _SETTINGS = "mixed_precision gradient_accumulation_steps step_scheduler_with_optimizer dataloader_config"
@@ -37,7 +38,7 @@ class Accelerate(Framework):
         "accelerate.data_loader:DataLoaderShard.set_epoch",
         "accelerate.data_loader:DataLoaderDispatcher.set_epoch",
     )
-    arrivals: ClassVar = {_SET_DEVICE: (1, 0)}
+    arrivals: ClassVar = {_SET_DEVICE: (1, 0), _BACKEND: (1, 16)}
 
     def settings(self, frames: Sequence[FrameType], holders: Sequence[Any]) -> Mapping[str, Mapping[str, Any]]:
         for accelerator in [holder for holder in holders if hasattr(holder, "gradient_state")][-1:]:
@@ -60,9 +61,7 @@ class Accelerate(Framework):
 
     def stand_in(self, gpus: Gpus) -> None:
         intercept("accelerate.state:AcceleratorState.__init__", Layer.STAND_IN, functools.partial(_shard, gpus))
-        intercept(
-            "accelerate.utils.imports:get_torch_accelerator_backend", Layer.STAND_IN, functools.partial(_backend, gpus)
-        )
+        intercept(_BACKEND, Layer.STAND_IN, functools.partial(_backend, gpus))
         if gpus.is_on():
             # On GPUs, the processes of a launcher would form a group unasked.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")

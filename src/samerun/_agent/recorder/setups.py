@@ -72,7 +72,12 @@ def write() -> None:
 
 def _modules() -> Iterator[tuple[str, Path]]:
     for name, module in list(sys.modules.items()):
-        if "." not in name and (file := distributions.file_of(module)) and not is_standard_library(str(file)):
+        if (
+            "." not in name
+            and name != "__mp_main__"
+            and (file := distributions.file_of(module))
+            and not is_standard_library(str(file))
+        ):
             yield name, file
 
 

@@ -133,9 +133,9 @@ class _Reductions(TorchFunctionMode):
         if is_scalar and not position().micro_batch and _is_traced() and not thread.drawing and (stack := user_stack()):
             if reduces:
                 stage.report.loss_at, stage.report.loss_in = stack[0], stage.inside(stack[0])
-                stage.report.loss_scaled_in = []
+                stage.report.loss_scaled_at, stage.report.loss_scaled_in = None, []
             elif _SCALING.search(getattr(func, "__name__", "")) and _is_no_one(args[1:]):
-                stage.report.loss_scaled_in = stage.inside(stack[0])
+                stage.report.loss_scaled_at, stage.report.loss_scaled_in = stack[0], stage.inside(stack[0])
         return result
 
 

@@ -13,17 +13,21 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from samerun._core.findings import Finding, LibraryLine, Location, SetupDifference
+from samerun._core.findings import Finding, LibraryLine, Location
 from samerun._core.record import schema
 from samerun._driver import rules
 from samerun._driver.evidence.setups import differences, setup_of
 from samerun._driver.records.run import Run, Runs
-from samerun._driver.rules._kit import in_a_library, main_line
+from samerun._driver.rules._kit import Override, in_a_library, main_line, related
 
 # Settings that say how a batch is divided, or that a framework works out from that.
 _DIVIDING = re.compile(r"batch_size|accumul|num_steps$|average_tokens|num_processes|num_devices|num_nodes|world_size")
 _SIZES = re.compile(r"(per_device_train_batch_size|gradient_accumulation_steps|accumulate_grad_batches)$")
 _CHOOSING_AN_ENVIRONMENT = re.compile(r"(PYTHONPATH|PYTHONHOME|PATH|VIRTUAL_ENV|\w+_NUM_THREADS|\w+_VISIBLE_DEVICES)=")
+_OF_A_STEP = ("step", "optimizer")
+# Like the data, these may come from a file that has changed.
+_FROM_FILES = ("init-mismatch",)
+_SAME_SCRIPT = "the script and its arguments are the same on both sides"
 _MOST_NAMED = 3
 
 
@@ -48,23 +52,42 @@ class _Sides:
             and len({_variables(command) for command in commands}) < 2
             and reference.device == runs.candidate.device
         )
+        stream = runs.candidate.first
+        self._backward_at = stream.location(*(event.site for event in stream.all(schema.Backward)))
         self.options = [_options(run) for run in self.both]
 
     def attributed(self, finding: Finding) -> Finding:
-        inside = finding.location.inside if finding.location else ()
+        inside, part = finding.location.inside if finding.location else (), rules.part_of(finding.code)
         is_new = self.packages and finding.code not in self._references_own
         if is_new and self._only_versions_differ:
             changed = tuple(line for line in inside if line[0] in self._upgraded)
-            return self._by_version(finding, changed) if changed else self._suspecting(finding, list(self.packages))
-        is_the_loops = self._only_the_division_differs and self._is_the_loop(finding.location)
-        if is_the_loops and (override := rules.override(self.runs, finding)) is not None:
-            return self._by_division(finding, inside, override)
-        involved = [name for name, *_ in (*inside, *self._loop) if name in self.packages]
-        if is_new and involved:
+            if changed and part != "data" and finding.code not in _FROM_FILES:
+                return self._by_version(finding, changed)
+            return self._suspecting(finding, [*(line[0] for line in changed), *self.packages])
+        if self._only_the_division_differs and (override := self._override(finding)):
+            return self._by_division(finding, override)
+        if is_new and (involved := [name for name, *_ in (*inside, *self._loop) if name in self.packages]):
             return self._suspecting(finding, involved)
-        if self._only_the_division_differs and rules.part_of(finding.code) in ("step", "optimizer"):
+        is_the_loops = part in ("length", "schedule") and self._is_the_loop(finding.location)
+        if self._only_the_division_differs and (part in _OF_A_STEP or is_the_loops):
             return _with_evidence(finding, **self._whereabouts(inside))
         return finding
+
+    def _override(self, finding: Finding) -> Override | None:
+        """None unless the library that runs the loop answers for the finding."""
+        override, replay = rules.override(self.runs, finding), self.runs.replay
+        if override and override.at:
+            return override if self._is_the_loop(override.at) else None
+        if not (replay and replay.loss_at and self._is_the_loop(finding.location)):
+            return None
+        if any(
+            found.handled_by_the_user or not self._is_the_loop(found.loss_at or replay.loss_at)
+            for found in replay.rounds
+        ):
+            return None
+        # On other processes the same script may do other things, so there it takes a rule that knows the fault's kind.
+        is_same_run = self.both[0].world == self.both[1].world and rules.part_of(finding.code) in _OF_A_STEP
+        return override or (Override() if is_same_run else None)
 
     @functools.cached_property
     def _references_own(self) -> set[str]:
@@ -86,6 +109,8 @@ class _Sides:
     def _only_the_division_differs(self) -> bool:
         if not self.has_same_script or not all(_DIVIDING.search(one.name) for one in self.settings):
             return False
+        if len({step.batch * run.width for run in self.both for step in run.first.steps[:1]}) > 1:
+            return False
         # Any other option than a count of processes, micro-batches or their rows may have changed the model or loss.
         for run, options, others in zip(self.both, self.options, self.options[::-1], strict=True):
             steps = run.first.steps[:1]
@@ -98,19 +123,14 @@ class _Sides:
     @functools.cached_property
     def _loop(self) -> tuple[LibraryLine, ...]:
         """Where a library calls `backward`, if one line of the user's leads both there and to the optimizer's step."""
-        stream = self.runs.candidate.first
-        backward = stream.location(*(event.site for event in stream.all(schema.Backward)))
+        stream, backward = self.runs.candidate.first, self._backward_at
         stepped = stream.location(*(optimizer.step_site for optimizer in stream.optimizers.values()))
         if backward is None or backward != stepped:
             return ()
         return tuple(line for line in backward.inside if line[0] == backward.inside[-1][0])
 
     def _is_the_loop(self, location: Location | None) -> bool:
-        """And no other line of the user's has a hand in the loss or the gradients."""
-        stream, replay = self.runs.candidate.first, self.runs.replay
-        is_there = location == stream.location(*(event.site for event in stream.all(schema.Backward)))
-        has_a_hand = replay is not None and any(found.handled_by_the_user for found in replay.rounds)
-        return bool(self._loop and location and location.inside and is_there and not has_a_hand)
+        return bool(self._loop and location and location.inside and location == self._backward_at)
 
     def _by_version(self, finding: Finding, inside: tuple[LibraryLine, ...]) -> Finding:
         package = self.packages[main_line(inside)[0]]
@@ -118,34 +138,43 @@ class _Sides:
         fix = f"install `{package.name}=={package.reference}`, the reference's version"
         if others:
             fix += f"; if that is not enough, also the reference's {self._named(others, 'reference')}"
-        named = in_a_library(finding, inside, fix, package.reference)
-        same = "the script and its arguments are the same on both sides"
-        return _with_evidence(dataclasses.replace(named, tried=not others), versions=f"{_both(package)}; {same}")
+        named = in_a_library(finding, inside, fix + self._by_defaults(), package.reference)
+        versions = f"{package.name} {package.candidate} here, and {package.reference} on the reference"
+        return _with_evidence(dataclasses.replace(named, tried=not others), versions=f"{versions}; {_SAME_SCRIPT}")
 
-    def _by_division(self, finding: Finding, inside: tuple[LibraryLine, ...], override: str) -> Finding:
-        name, version, *_ = main_line(inside)
+    def _by_defaults(self) -> str:
+        defaults = [f"`{one.name}` to {one.reference}" for one in self.settings if one.reference and one.candidate]
+        if not 0 < len(defaults) <= _MOST_NAMED:
+            return ""
+        return f". Defaults have changed too, so it may be enough to set {' and '.join(defaults)}"
+
+    def _by_division(self, finding: Finding, override: Override) -> Finding:
+        at = override.at or finding.location
+        assert at is not None
+        name, version, *_ = main_line(at.inside)
         sizes = {one.name.rpartition(".")[2]: one.reference for one in self.settings if _SIZES.search(one.name)}
         asked = [f"`{setting}={value}`" for setting, value in sizes.items()]
         asked += [self.both[0].describe()] * (self.both[0].world != self.both[1].world)
-        ways = [override, f"divide the batch as the reference does{', with ' * bool(asked)}{' and '.join(asked)}"]
+        ways = [override.fix, f"divide the batch as the reference does{', with ' * bool(asked)}{' and '.join(asked)}"]
         theirs = self.packages[name].reference if name in self.packages else version
         ways.append(f"check again with {'another release of ' + name if theirs == version else f'`{name}=={theirs}`'}")
-        named = in_a_library(finding, inside, "; or ".join(filter(None, ways)), theirs)
-        return dataclasses.replace(named, tried=finding.tried and override == finding.fix)
+        moved = related((finding.location, finding.label), besides=at)
+        finding = dataclasses.replace(finding, location=at, related=(*moved, *finding.related))
+        named = in_a_library(finding, at.inside, "; or ".join(filter(None, ways)), theirs, override.label)
+        return dataclasses.replace(named, tried=finding.tried and bool(override.fix))
 
     def _suspecting(self, finding: Finding, names: list[str]) -> Finding:
         names = list(dict.fromkeys(names))
+        own, theirs = self._named(names, "candidate"), self._named(names, "reference")
         if self._only_versions_differ:
-            doubt = "the script and its arguments are the same on both sides, so one of these may be the cause"
+            doubt = f"{_SAME_SCRIPT}, so the cause may be there"
+            fix = f"install the reference's {theirs}; or {finding.fix}{self._by_defaults()}"
         else:
             doubt = "the script, its arguments or its processes differ too, so either may be the cause"
-        versions = f"{self._named(names, 'candidate')} here, and {self._named(names, 'reference')} on the reference"
-        fix = (
-            f"{finding.fix}; to rule out the versions, check again with {self._named(names, 'reference')} on both sides"
-        )
-        inside = finding.location.inside if finding.location else ()
-        named = _with_evidence(finding, **self._whereabouts(inside), versions=f"{versions}; {doubt}")
-        return dataclasses.replace(named, fix=fix)
+            fix = f"{finding.fix}; to rule out the versions, check again with {theirs} on both sides"
+        whereabouts = self._whereabouts(finding.location.inside if finding.location else ())
+        named = _with_evidence(finding, **whereabouts, versions=f"{own} here, and {theirs} on the reference; {doubt}")
+        return dataclasses.replace(named, fix=fix, tried=finding.tried and not self._only_versions_differ)
 
     def _named(self, names: list[str], side: str) -> str:
         versions = [(name, getattr(self.packages[name], side)) for name in names[:_MOST_NAMED]]
@@ -164,10 +193,6 @@ class _Sides:
 
 def _with_evidence(finding: Finding, **sentences: str) -> Finding:
     return dataclasses.replace(finding, evidence={**finding.evidence, **sentences})
-
-
-def _both(package: SetupDifference) -> str:
-    return f"{package.name} {package.candidate} here, and {package.reference} on the reference"
 
 
 def _place(line: LibraryLine) -> str:

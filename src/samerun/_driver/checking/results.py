@@ -36,7 +36,9 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     notes += [_attempts(name, run) for name, run in sides.items() if run and run.attempts > 1]
     notes += hooks.notices(sides.values())
     layouts = {(run.device, run.world, len(run.streams)) for run in sides.values() if run}
-    if runs.reference and layouts == {("cpu", 1, 1)}:
+    differences = setups.differences(runs.reference, runs.candidate)
+    compares_versions = any(one.kind in ("commit", "python", "package") for one in differences)
+    if runs.reference and layouts == {("cpu", 1, 1)} and not compares_versions:
         notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")
     return Result(
         findings=with_libraries_named(findings, runs, commands),
@@ -47,7 +49,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
         proof=_proof(runs.replay),
         coverage=coverage(runs.replay, findings, checks, hooks.gaps(sides.values())),
         first_steps=tuple(runs.replay.first_steps if runs.replay else ()),
-        setup_differences=setups.differences(runs.reference, runs.candidate),
+        setup_differences=differences,
     )
 
 

@@ -62,7 +62,7 @@ def _joined(stages: list[Report]) -> Report:
     report = dataclasses.replace(first, steps=[], tables=[], groupings=[], traced=_traced(stages))
     report.turns, report.last_facts = min(one.turns for one in stages), _facts(one.last_facts for one in stages)
     report.model_calls, report.loss_at, report.loss_in = last.model_calls, last.loss_at, last.loss_in
-    report.loss_scaled_in = last.loss_scaled_in
+    report.loss_scaled_at, report.loss_scaled_in = last.loss_scaled_at, last.loss_scaled_in
     report.has_flat_copy = any(one.has_flat_copy for one in stages)
     printed_at = {line.at for line in last.lines}
     report.lines = [line for one in stages for line in one.lines if one is last or line.at not in printed_at]

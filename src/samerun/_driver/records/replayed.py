@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from samerun._core.findings import Coverage, FirstStep, LibraryLine, Location, Part
+from samerun._core.findings import Coverage, FirstStep, Location, Part
 from samerun._core.operators import Suspect
 
 
@@ -140,8 +140,8 @@ class Replay:
     # For each rank, the factor by which its gradient changed between backward and the reduction.
     rescaled: list[float] | None = None
     loss_at: Location | None = None
-    # The lines of libraries that last multiply or divide the loss.
-    loss_scaled_in: tuple[LibraryLine, ...] = ()
+    # Where the loss is last multiplied or divided.
+    loss_scaled_at: Location | None = None
     # Another line of the user's than `loss_at` computes something between the model and the update.
     handled_by_the_user: bool = False
     # The steps only differ when the micro-batches hold other samples than the reference's.

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import re
 import statistics
 from typing import Any
 
 import numpy as np
 
-from samerun._core.replay import Input, Report
+from samerun._core.replay import Call, Input, Report
 from samerun._driver.compare import data, noise, optimizer, parameters, short, state
 from samerun._driver.compare.localisation import localise, location
 from samerun._driver.compare.trial import Trial
@@ -21,6 +22,7 @@ from samerun._driver.replay.experiment import Experiment
 
 _MOST_AMENDED = 16
 _MOST_SHOWN = 3
+_WRITING = re.compile(r"\w+[^_]_|__(set|i(add|sub|mul|div|truediv))__")
 _TOPICS: dict[str, Topic] = {"inputs": "input", "model": "model", "loss": "loss", "after": "loss"}
 
 
@@ -69,10 +71,9 @@ class Diagnosis:
 
     def _find_the_loss(self) -> None:
         found, own = self.found, self.traced.candidate[0]
-        found.loss_at, found.loss_scaled_in = location(own.loss_at, own.loss_in), tuple(own.loss_scaled_in)
-        found.handled_by_the_user = any(
-            call.phase in ("loss", "gradients") and call.at not in (own.loss_at, None) for call in own.calls
-        )
+        found.loss_at = location(own.loss_at, own.loss_in)
+        found.loss_scaled_at = location(own.loss_scaled_at, own.loss_scaled_in)
+        found.handled_by_the_user = any(map(_may_change_the_gradient, (c for c in own.calls if c.at != own.loss_at)))
 
     def _obvious(self) -> list[Gap]:
         """Gaps that have been seen for themselves, and that the candidate could not be spared."""
@@ -280,6 +281,11 @@ class Diagnosis:
             flat = self.experiment.until(self.turn, "ruling out the noise", flat_noise=True)
             if all(step.index != self.turn for step in flat.differing):
                 raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
+
+
+def _may_change_the_gradient(call: Call) -> bool:
+    """After a backward pass only a write can. The next micro-batch is collated then, too."""
+    return call.phase == "loss" or (call.phase == "gradients" and _WRITING.fullmatch(call.name) is not None)
 
 
 def _permutes_rows(trial: Trial) -> bool:

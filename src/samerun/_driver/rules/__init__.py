@@ -8,7 +8,7 @@ It finds faults in the records with `check(runs)`, or gives the replay's gaps of
 - `NEEDS`: what it must have had before it for its silence to count as a pass.
 - `IN_EVERY_ROUND`: it is asked again after the replay has neutralised a cause.
 - `override(runs, finding)`, if dividing the batch is what brings the fault about, so that a library that runs the loop
-  answers for it: how the user can get round that library, which may be empty; or None where it is not that kind.
+  answers for it. It gives an `Override`.
 - `applies(runs)`, if its evidence is only gathered on demand. It is not listed among the checks where that is false.
 """
 
@@ -22,7 +22,7 @@ from types import ModuleType
 from samerun._core.findings import Check, Finding, Part
 from samerun._driver.evidence import simulation, xla_replicas
 from samerun._driver.records.run import Runs
-from samerun._driver.rules._kit import Unchecked
+from samerun._driver.rules._kit import Override, Unchecked
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def part_of(code: str) -> Part:
     return part
 
 
-def override(runs: Runs, finding: Finding) -> str | None:
+def override(runs: Runs, finding: Finding) -> Override | None:
     rule = _rules()[finding.code]
     return rule.override(runs, finding) if hasattr(rule, "override") else None
 

@@ -26,6 +26,18 @@ class Unchecked:
     replay_settles: bool = False
 
 
+@dataclass(frozen=True)
+class Override:
+    """How the user can get round a library that runs the loop, if there is a way besides the reference's settings.
+
+    `at` and `label` are set where the rule has shown that another line than the finding's is the cause.
+    """
+
+    fix: str = ""
+    at: Location | None = None
+    label: str = ""
+
+
 Outcomes = Iterator[Finding | Unchecked]
 
 NEEDS_REFERENCE = Unchecked("it needs a reference to compare with")

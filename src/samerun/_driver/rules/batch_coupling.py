@@ -10,7 +10,7 @@ from samerun._core.findings import Finding
 from samerun._driver.evidence.gradients import layers, loss_location, measured
 from samerun._driver.records.run import Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import GATHER_WITH_GRADIENTS, NEEDS_REPLAY, Outcomes, advice, related
+from samerun._driver.rules._kit import GATHER_WITH_GRADIENTS, NEEDS_REPLAY, Outcomes, Override, advice, related
 
 ORDER = 63
 PART = "step"
@@ -20,6 +20,10 @@ NEEDS = (
 )
 IN_EVERY_ROUND = True
 EXPLAINS = ("step-mismatch",)
+
+
+def override(runs: Runs, finding: Finding) -> Override:
+    return Override("if the trade is meant, accept it with `# samerun: accept[batch-coupling]`")
 
 
 def check(runs: Runs) -> Outcomes:

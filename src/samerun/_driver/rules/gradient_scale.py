@@ -7,7 +7,6 @@ processes or micro-batches made twice; an `all_gather` that carries no gradient.
 Not reported: SGD with a learning rate that makes up for it exactly, which is only a note.
 """
 
-import dataclasses
 import math
 
 from samerun._core.findings import Finding, Location
@@ -15,7 +14,7 @@ from samerun._driver.evidence.gradients import constant_scale, is_compensated, l
 from samerun._driver.evidence.schedules import pairs
 from samerun._driver.records.run import Run, Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import GATHER_WITH_GRADIENTS, NEEDS_REPLAY, Outcomes, advice, listed
+from samerun._driver.rules._kit import GATHER_WITH_GRADIENTS, NEEDS_REPLAY, Outcomes, Override, advice, listed
 
 ORDER = 61
 PART = "step"
@@ -43,6 +42,7 @@ def check(runs: Runs) -> Outcomes:
     evidence: dict[str, object] = {
         "candidate": "on the same weights and samples, it points the same way",
         "ratio": ratio,
+        "step": step.index + 1,
     }
     evidence["curves"] = [picture for pair in pairs(runs) for picture in pair.gradient_pictures()][:2]
     if not everywhere:
@@ -63,20 +63,29 @@ def check(runs: Runs) -> Outcomes:
     )
 
 
-def override(runs: Runs, finding: Finding) -> str | None:
-    """A factor of one step alone, as of an epoch's last, cannot be undone by a constant."""
+def override(runs: Runs, finding: Finding) -> Override:
     replay, ratio = runs.replay, finding.evidence["ratio"]
-    if replay and _is_trainers_factor(runs.candidate, ratio, replay.loss_in):
-        return finding.fix
+    assert replay is not None
+    if replay.loss_scaled_at and _is_of_a_short_step(runs.candidate, finding.evidence["step"], ratio):
+        fix = "make an epoch's batches a multiple of the accumulation steps"
+        return Override(fix, replay.loss_scaled_at, "divides by more micro-batches than this step has")
+    if _is_trainers_factor(runs.candidate, ratio, replay.loss_in):
+        return Override(finding.fix)
     if finding.tried and "trainer" in runs.candidate.frameworks:
-        return f"override `compute_loss` in a subclass of the trainer, to {_undone(ratio)}"
-    return ""
+        return Override(f"override `compute_loss` in a subclass of the trainer, to {_undone(ratio)}")
+    return Override()
+
+
+def _is_of_a_short_step(run: Run, number: int, ratio: float) -> bool:
+    """The steps before it agree, and it is off by the share of their micro-batches that it has."""
+    parts = [step.micro_batches for step in run.first.steps if step.index < number]
+    return len(parts) > 1 and parts[-1] < parts[0] and math.isclose(ratio, parts[-1] / parts[0], rel_tol=1e-3)
 
 
 def _location(runs: Runs) -> Location | None:
     """Within a library, the line that scales the loss says more than the one that makes it."""
-    location, scaled_in = loss_location(runs), runs.replay.loss_scaled_in if runs.replay else ()
-    return dataclasses.replace(location, inside=scaled_in) if location and location.inside and scaled_in else location
+    made_at, scaled_at = loss_location(runs), runs.replay.loss_scaled_at if runs.replay else None
+    return scaled_at if scaled_at and scaled_at.inside and scaled_at == made_at else made_at
 
 
 def _is_trainers_factor(run: Run, ratio: float, library: str) -> bool:

@@ -12,7 +12,7 @@ from samerun._driver.evidence.gradients import layers, loss_location, measured
 from samerun._driver.evidence.setups import setup_of
 from samerun._driver.records.run import Runs
 from samerun._driver.rules import _needs
-from samerun._driver.rules._kit import NEEDS_REPLAY, Outcomes, advice
+from samerun._driver.rules._kit import NEEDS_REPLAY, Outcomes, Override, advice
 
 ORDER = 62
 PART = "step"
@@ -33,10 +33,11 @@ _IN_COMPUTE_LOSS = (
 )
 
 
-def override(runs: Runs, finding: Finding) -> str:
+def override(runs: Runs, finding: Finding) -> Override:
     setup = setup_of(runs.candidate)
     release = tuple(map(int, re.findall(r"\d+", setup.packages.get("transformers", "") if setup else "")[:2]))
-    return finding.fix if "trainer" in runs.candidate.frameworks and release >= _FIRST_WITH_A_LOSS_FUNCTION else ""
+    takes_a_loss = "trainer" in runs.candidate.frameworks and release >= _FIRST_WITH_A_LOSS_FUNCTION
+    return Override(finding.fix if takes_a_loss else "")
 
 
 def check(runs: Runs) -> Outcomes:
