@@ -105,6 +105,10 @@ class CheckedOut(Prepared):
     def _in_copy(self, path: Path) -> Path:
         return self._root / path.relative_to("/")
 
+    def _is_inside(self, path: Path) -> bool:
+        """What is made through a link of the revision's could land among the user's files."""
+        return os.path.realpath(path) == str(path)
+
     def _led_here(self, text: str) -> str:
         """With each absolute path into the working tree, also inside an option or `sh -c '...'`, led to the copy."""
         tops = {str(self._tree), *_spellings(self._tree)}
@@ -135,7 +139,7 @@ class CheckedOut(Prepared):
             return
         suspects = repository.paths("diff-index", "--name-only", "--no-renames", "--ignore-submodules=all", commit)
         self._changed.update(str(repository.tree / p) for p in suspects if not _alike(repository.tree / p, copy / p))
-        if Path.cwd().is_relative_to(repository.tree):
+        if Path.cwd().is_relative_to(repository.tree) and self._is_inside(self._in_copy(Path.cwd())):
             self._in_copy(Path.cwd()).mkdir(parents=True, exist_ok=True)
         for path in repository.paths("ls-files", "--others", "--directory"):
             self._share(repository.tree / path, _is_small(repository.tree / path))
@@ -149,10 +153,9 @@ class CheckedOut(Prepared):
         is_whole = source == self._scratch or any(os.path.lexists(source / mark) for mark in _ENVIRONMENT_MARKS)
         # A folder may be unreadable, or a file in the revision.
         with contextlib.suppress(PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            # Below a link of the revision's, it could land among the user's files.
-            if target.is_symlink() or target.parent.resolve() != target.parent:
+            if not self._is_inside(target):
                 return
+            target.parent.mkdir(parents=True, exist_ok=True)
             if is_folder and (target.is_dir() or (is_small and not is_whole)):
                 children = list(source.iterdir())
                 target.mkdir(exist_ok=True)

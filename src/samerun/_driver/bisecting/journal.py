@@ -34,13 +34,17 @@ class _Contents:
     entries: dict[tuple[str, ...], Entry] = field(default_factory=dict)
 
 
+def journals_folder() -> Path:
+    # `Path.home` fails for a user who has none.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samerun", "bisect")  # noqa: PTH111
+
+
 class Journal:
     """For one `identity`. It starts empty, and `dropped_for` says why, if anything that its runs read has changed."""
 
     def __init__(self, identity: object) -> None:
         key = hashlib.sha256(os.fsencode(repr([samerun.__version__, identity]))).hexdigest()[:16]
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (there may be no home)
-        self._folder = Path(cache, "samerun", "bisect", key)
+        self._folder = journals_folder() / key
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = (self._folder / "lock").open("a")
