@@ -43,7 +43,7 @@ def snapshot(folder):
 class Project:
     def __init__(self, folder):
         self.folder = folder
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         self.git("init", "--initial-branch=main", "--template=")
 
     def git(self, *words):

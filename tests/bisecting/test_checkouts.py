@@ -60,7 +60,7 @@ def library(project):
     return project
 
 
-@pytest.mark.parametrize("install", ["path file", "finder", "link", "copy"])
+@pytest.mark.parametrize("install", ["path file", "finder", pytest.param("link", marks=pytest.mark.thorough), "copy"])
 def test_an_installed_project_is_imported_from_the_revision(library, run_at, install):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", ".venv"], check=True)
     packages = next(library.folder.glob(".venv/lib/*/site-packages"))
@@ -104,7 +104,7 @@ def test_a_changed_file_that_is_read_from_the_working_tree_gives_no_verdict(proj
         run_at(old, "PYTHON read.py conf.txt")
 
 
-@pytest.mark.parametrize("sandbox", ["", "python"])
+@pytest.mark.parametrize("sandbox", ["", pytest.param("python", marks=pytest.mark.thorough)])
 def test_untracked_files_and_neighbours_are_there_and_stay_unharmed(project, run_at, tmp_path, monkeypatch, sandbox):
     script = """
         import os, pathlib, shutil, subprocess
@@ -129,6 +129,16 @@ def test_untracked_files_and_neighbours_are_there_and_stay_unharmed(project, run
     assert snapshot(project.folder) == before
 
 
+def test_a_link_into_the_working_tree_leads_to_the_revision(project, run_at):
+    Path("tracked").symlink_to(project.folder / "conf.txt")
+    project.git("add", "tracked")
+    old = project.commit("Old", {"conf.txt": "old", "show.py": "print(open('tracked').read(), open('mine').read())"})
+    project.commit("New", {"conf.txt": "new"})
+    Path("mine").symlink_to("conf.txt")
+    assert run_at(old, "PYTHON show.py") == ("old old", "same")
+
+
+@pytest.mark.thorough
 def test_the_scratch_folder_may_be_inside_the_project(library, run_at):
     assert run_at("old", "PYTHONPATH=src PYTHON show.py", library.folder / "tmp" / "scratch")[0] == "old"
 
@@ -146,6 +156,7 @@ def test_a_link_of_the_revision_takes_no_untracked_file_out_of_the_checkout(proj
     assert not list((tmp_path / "store").iterdir())
 
 
+@pytest.mark.thorough
 def test_a_submodule_is_at_the_commit_that_the_revision_names(project, run_at, tmp_path):
     inner = Project(tmp_path / "inner")
     inner.commit("Old", {"part.py": "AGE = 'old'"})

@@ -49,9 +49,7 @@ def test_a_release_gets_what_it_needs_but_no_other_torch(environment, publish, t
     assert printed(releases.prepare(old, tmp_path / "old").command(command)) == "2 1"
     with pytest.raises(SamerunError, match=r"depends on torch>=2, and you have torch 1\.0"):
         releases.prepare(new, tmp_path / "new")
-    with pytest.raises(SamerunError, match=r"no release '1\.5' .* 1\.1rc1, 1\.9"):
-        releases.named("1.5")
-    with pytest.raises(SamerunError, match="no release 'main'"):
+    with pytest.raises(SamerunError, match=r"no release 'main' .* 1\.1rc1, 1\.9"):
         releases.named("main")
     assert snapshot(environment) == before
 
@@ -75,6 +73,8 @@ def test_a_yanked_release_can_only_be_an_end(environment, publish, tmp_path, mon
     releases, _ = releases_of("trainer", environment)
     assert [one.id for one in releases.history(releases.named("1"), releases.named("3"))] == ["3"]
     assert releases.prepare(releases.named("2"), tmp_path / "2").version.name == "trainer 2"
+    with pytest.raises(SamerunError, match=r"no release '2\.5' for this Python\. The nearest are 1, 3\.$"):
+        releases.named("2.5")
     with pytest.raises(SamerunError, match="pip finds no release of 'other'"):
         releases_of("other", environment)
 

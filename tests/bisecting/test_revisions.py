@@ -196,7 +196,7 @@ def test_a_script_that_does_not_repeat_blames_no_commit(project, hunt):
     commits = history(
         project, *(recipe("DELTA", n) + "import os\nDELTA = 0.1 + os.getpid() % 997 / 2000" for n in "ab")
     )
-    with pytest.raises(SamerunError, match="differently from itself|do not differ in what could be compared"):
+    with pytest.raises(SamerunError, match="differently from itself"):
         hunt(commits[0])
 
 
@@ -258,3 +258,19 @@ def test_a_framework_that_is_the_project_is_not_taken_from_a_warm_interpreter(pr
     write(project.folder.parent, {"site/sitecustomize.py": f"import sys\nsys.path.append('{project.folder}/src')"})
     monkeypatch.setenv("PYTHONPATH", str(project.folder.parent / "site"))
     assert Checker(warm_launcher).check("train.py", reference_rev=commits[0]).verdict == "different"
+
+
+@pytest.mark.thorough
+def test_a_shrunk_model_from_a_folder_is_one_model_at_every_revision(project, warm_launcher):
+    script = """
+        import torch, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("base")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for ids in torch.utils.data.DataLoader(torch.arange(32).view(4, 8), 2):
+            optimizer.zero_grad()
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+    """
+    project.commit("Start", {"train.py": script})
+    write(project.folder, {"base/config.json": '{"model_type": "gpt2", "vocab_size": 64}'})
+    assert Checker(warm_launcher).check("train.py", reference_rev="HEAD", shrink=True).verdict == "same"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from commands import EXAMPLES, PAGES, ROOT, commands_in
+from projects import Project
 
 
 def obstacle(page, command):
@@ -16,6 +17,8 @@ def obstacle(page, command):
         return "it needs torch_xla; `make test-xla` compares the same two devices"
     if page in EXAMPLES and any(command in commands_in(other) for other in PAGES):
         return "a page shows the same command"
+    if "--package" in command:
+        return "it needs a package index; tests/bisecting searches local wheels"
     if command.startswith("make "):
         return "it builds the environment that this test runs in"
     return None
@@ -34,6 +37,10 @@ def project(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     table = re.search(r"```csv\n(.*?)```", (ROOT / "docs/trials.md").read_text(), flags=re.DOTALL)
     (tmp_path / "runs.csv").write_text(table[1])
+    history, script = Project(tmp_path), (tmp_path / "train.py").read_text()
+    history.git("tag", "v1.0", history.commit("Start", {"train.py": script.replace("lr=0.5", "lr=0.1")}))
+    history.commit("Raise the learning rate", {"train.py": script})
+    history.commit("Change nothing")
     return tmp_path
 
 

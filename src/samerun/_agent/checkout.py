@@ -111,8 +111,9 @@ def _audit(job: Checkout, changed: set[str], event: str, arguments: tuple[Any, .
                 _note(job, COMPILED, str(real))
         elif not (event == "open" and arguments[2] & os.O_WRONLY):
             name = importlib.util.source_from_cache(name) if "__pycache__" in name else name
-            # `changed` has each file's name and its real path, so that most opens need no look at the disk.
-            if name.rpartition(os.sep)[2] in changed and (path := os.path.realpath(name)) in changed:
+            # `changed` has each file's name and its real path, so that most opens need no walk along the path.
+            is_suspect = name.rpartition(os.sep)[2] in changed or os.path.islink(name)  # noqa: PTH114
+            if is_suspect and (path := os.path.realpath(name)) in changed:
                 _note(job, READ, path)
 
 

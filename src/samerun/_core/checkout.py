@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from samerun._core.jobs import Checkout
+from samerun._core.jobs import Checkout, job_in
 
 # The kinds of its notes: a run has read the working tree's form of a changed file, or loaded code compiled there.
 READ, COMPILED = "read", "compiled"
@@ -18,3 +18,11 @@ def counterpart(checkout: Checkout, path: str) -> str | None:
         return None
     other = checkout.copy + real.removeprefix(checkout.tree)
     return None if os.path.realpath(other) == real else other
+
+
+def as_in_the_tree(path: str) -> str:
+    """In a script's process: the one name of a real path of the project, whichever revision is running."""
+    checkout = job_in(os.environ).checkout
+    if checkout and f"{path}/".startswith(f"{checkout.copy}/"):
+        return checkout.tree + path.removeprefix(checkout.copy)
+    return path

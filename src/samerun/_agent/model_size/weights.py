@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from samerun._agent.loop.signals import thread
+from samerun._core.checkout import as_in_the_tree
 
 # Added to biases and scales. A scale that starts at zero would hide the gradients of all that is behind it.
 _SPREAD = 0.1
@@ -20,7 +21,7 @@ _SPREAD = 0.1
 def source_of(name: Any, subfolder: str | None = None, revision: str | None = None, variant: str | None = None) -> str:
     path = Path(name, subfolder or "")
     if Path(name).exists():
-        source = str(path.resolve())
+        source = as_in_the_tree(str(path.resolve()))
     else:
         source = path.as_posix() + (f"@{revision}" if revision not in (None, "main") else "")
     return f"{source} ({variant})" if variant else source

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from samerun._driver.settings import Settings
 from samerun._driver.trials.dependencies import Observer
 from samerun._driver.trials.fingerprints import state
 from samerun._driver.trials.folders import RunFolder
+
+_ENVIRONMENT = re.compile(r".*?/(?:site|dist)-packages/")
 
 
 class Bench:
@@ -74,9 +77,12 @@ class Bench:
         inputs: dict[str, str] = {}
         possible: dict[str, str] = {}
         for side, observer in zip(sides, observers, strict=True):
-            notes = read_lines(Path(observer.input_log(None).notes))
-            used &= side.is_among({path for path, kind in notes if kind == "library"})
+            libraries = {path for path, kind in read_lines(Path(observer.input_log(None).notes)) if kind == "library"}
+            used &= side.is_among(libraries)
             surely, perhaps = observer.dependencies({}, is_remote=False)
+            # A framework may take up a package that is installed later.
+            environments = {f"{found[0]}*" for path in libraries if (found := _ENVIRONMENT.match(path))}
+            perhaps |= {key: state(key).digest for key in environments}
             inputs.update(self._of_the_user(side, surely))
             possible.update(self._of_the_user(side, perhaps))
         return Entry(compared, standing, used, inputs, possible)

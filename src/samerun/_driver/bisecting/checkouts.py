@@ -29,7 +29,7 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _MOST_MIRRORED = 5000
 # Imports are redirected inside the script's processes. With these as they are, revisions share a warm interpreter.
 _LEFT_ALONE = ("PYTHONPATH", "PWD", "OLDPWD", "HOME", "TMPDIR", "_")
-_SUBMODULE = "160000"
+_SUBMODULE, _LINK = "160000", "120000"
 
 
 class CheckedOut(Prepared):
@@ -126,7 +126,11 @@ class CheckedOut(Prepared):
         entries = {path: about.split() for about, _, path in (line.partition("\t") for line in listing if line)}
         self._tracked.update(str(repository.tree / path) for path in entries)
         for path, (mode, _, pinned) in entries.items():
-            if mode == _SUBMODULE and (inner := _submodule(repository, path)):
+            if mode == _LINK and (link := copy / path).is_symlink() and link.readlink().is_relative_to(self._tree):
+                aim = self._in_copy(link.readlink())
+                link.unlink()
+                link.symlink_to(aim)
+            elif mode == _SUBMODULE and (inner := _submodule(repository, path)):
                 try:
                     self._fill(inner, pinned)
                 except GitFailure:
@@ -156,7 +160,9 @@ class CheckedOut(Prepared):
             if not self._is_inside(target):
                 return
             target.parent.mkdir(parents=True, exist_ok=True)
-            if is_folder and (target.is_dir() or (is_small and not is_whole)):
+            if source.is_symlink() and (aim := Path(os.path.realpath(source))).is_relative_to(self._tree):
+                target.symlink_to(self._in_copy(aim))
+            elif is_folder and (target.is_dir() or (is_small and not is_whole)):
                 children = list(source.iterdir())
                 target.mkdir(exist_ok=True)
                 for child in children:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -26,8 +27,9 @@ from samerun._driver.launch.launcher import python_of
 
 # Each of their releases is compiled for one release of torch.
 _BUILT_FOR_TORCH = ("torchvision", "torchaudio", "torch-xla")
-# Whatever pip's own settings say of where packages go, these go to a scratch folder.
-_PIP_SETTINGS = {"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_UPGRADE": "0", "PIP_QUIET": "0"}
+# Of pip's own settings, those hold that say where packages come from, and not what to do with the environment.
+_SWITCHED_OFF = ("USER", "REQUIRE_VIRTUALENV", "UPGRADE", "IGNORE_INSTALLED", "FORCE_REINSTALL", "QUIET")
+_PIP_SETTINGS = {f"PIP_{name}": "0" for name in _SWITCHED_OFF}
 _NEAREST = 3
 
 
@@ -128,15 +130,19 @@ class Releases:
         folder.mkdir(parents=True)
         try:
             others = self._needs(version, folder)
-            installed = Installed(version, folder, others)
-            wanted = [f"{name}=={number}" for name, number in {self._key: version.id, **others}.items()]
-            self._pip("install", "--no-deps", "--no-compile", "--target", str(installed.packages), *wanted)
+            installed = Installed(
+                version, folder, {one["metadata"]["name"]: one["metadata"]["version"] for one in others}
+            )
+            wanted = [f"{self._key}=={version.id}", *map(_requirement, others)]
+            self._pip(
+                "install", "--no-deps", "--no-compile", "--target", str(installed.packages), *wanted, temporary=folder
+            )
         except _PipFailure as failure:
             shutil.rmtree(folder, ignore_errors=True)
             raise SamerunError(f"{version.name} does not install: {failure}") from None
         return installed
 
-    def _needs(self, version: Version, folder: Path) -> dict[str, str]:
+    def _needs(self, version: Version, folder: Path) -> list[dict[str, Any]]:
         """The other packages that the environment lacks for it, or has in a release that will not do."""
         wanted = [f"{self._key}=={version.id}"]
         torch = self._installed.get(canonicalize_name("torch"))
@@ -147,15 +153,16 @@ class Releases:
             (folder / "torch.txt").write_text(f"torch=={torch['version']}\n" if torch else "torch<0\n")
             wanted += ["--constraint", str(folder / "torch.txt")]
         try:
-            self._pip("install", "--dry-run", "--report", str(folder / "report.json"), *wanted)
+            self._pip("install", "--dry-run", "--report", str(folder / "report.json"), *wanted, temporary=folder)
         except _PipFailure as failure:
             if self._key != "torch" and (needs := re.search(r"\S+ \S+ depends on torch\b(?!-).*", failure.output)):
                 have = f"torch {torch['version']}" if torch else "no torch"
                 raise _PipFailure(f"{needs[0]}, and you have {have}. samerun installs no second one.") from None
             raise
         report: dict[str, Any] = json.loads((folder / "report.json").read_bytes())
-        found = (one["metadata"] for one in report["install"])
-        return {one["name"]: one["version"] for one in found if canonicalize_name(one["name"]) != self._key}
+        return [
+            one for one in report["install"] if canonicalize_name(one["metadata"]["name"]) not in (self._key, "torch")
+        ]
 
     def _is_installed(self, release: numbers.Version) -> bool:
         own = self._installed.get(self._key, {})
@@ -183,29 +190,38 @@ class Releases:
             f"The nearest are {', '.join(map(str, nearest))}."
         )
 
-    def _pip(self, *words: str) -> str:
+    def _pip(self, *words: str, temporary: Path | None = None) -> str:
         """It is samerun's own pip, so the other environment needs none."""
-        done = subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "pip",
-                "--python",
-                self._python,
-                "--disable-pip-version-check",
-                "--no-input",
-                *words,
-            ],
-            env=self._env,
+        pip = [sys.executable, "-m", "pip", "--python", self._python, "--disable-pip-version-check", "--no-input"]
+        with subprocess.Popen(
+            [*pip, *words],
+            env=self._env | ({"TMPDIR": str(temporary)} if temporary else {}),
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             errors="replace",
-        )
-        if done.returncode:
-            lines = done.stderr.strip().splitlines() or [f"pip exited with {done.returncode}"]
+            start_new_session=True,
+        ) as process:
+            try:
+                output, errors = process.communicate()
+            except KeyboardInterrupt:
+                # It starts another Python, which would go on filling the folder that is about to be removed.
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode:
+            lines = errors.strip().splitlines() or [f"pip exited with {process.returncode}"]
             said = next((line for line in lines if line.lower().startswith("error:")), lines[-1])
-            raise _PipFailure(re.sub(r"(?i)^error: | \(from versions: .*\)", "", said), done.stdout)
-        return done.stdout
+            raise _PipFailure(re.sub(r"(?i)^error: | \(from versions: .*\)", "", said), output)
+        return output
+
+
+def _requirement(entry: Mapping[str, Any]) -> str:
+    """One that was asked for by its address must not be looked up by its name."""
+    name, source = entry["metadata"]["name"], entry["download_info"]
+    if not entry["is_direct"]:
+        return f"{name}=={entry['metadata']['version']}"
+    url = f"{vcs['vcs']}+{source['url']}@{vcs['commit_id']}" if (vcs := source.get("vcs_info")) else source["url"]
+    return f"{name} @ {url}" + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
 
 
 class _PipFailure(SamerunError):
