@@ -29,7 +29,7 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _MOST_MIRRORED = 5000
 # Imports are redirected inside the script's processes. With these as they are, revisions share a warm interpreter.
 _LEFT_ALONE = ("PYTHONPATH", "PWD", "OLDPWD", "HOME", "TMPDIR", "_")
-_SUBMODULE = "160000"
+_SUBMODULE, _LINK = "160000", "120000"
 
 
 class CheckedOut(Prepared):
@@ -105,6 +105,10 @@ class CheckedOut(Prepared):
     def _in_copy(self, path: Path) -> Path:
         return self._root / path.relative_to("/")
 
+    def _is_inside(self, path: Path) -> bool:
+        """What is made through a link of the revision's could land among the user's files."""
+        return os.path.realpath(path) == str(path)
+
     def _led_here(self, text: str) -> str:
         """With each absolute path into the working tree, also inside an option or `sh -c '...'`, led to the copy."""
         tops = {str(self._tree), *_spellings(self._tree)}
@@ -122,7 +126,11 @@ class CheckedOut(Prepared):
         entries = {path: about.split() for about, _, path in (line.partition("\t") for line in listing if line)}
         self._tracked.update(str(repository.tree / path) for path in entries)
         for path, (mode, _, pinned) in entries.items():
-            if mode == _SUBMODULE and (inner := _submodule(repository, path)):
+            if mode == _LINK and (link := copy / path).is_symlink() and link.readlink().is_relative_to(self._tree):
+                aim = self._in_copy(link.readlink())
+                link.unlink()
+                link.symlink_to(aim)
+            elif mode == _SUBMODULE and (inner := _submodule(repository, path)):
                 try:
                     self._fill(inner, pinned)
                 except GitFailure:
@@ -135,7 +143,7 @@ class CheckedOut(Prepared):
             return
         suspects = repository.paths("diff-index", "--name-only", "--no-renames", "--ignore-submodules=all", commit)
         self._changed.update(str(repository.tree / p) for p in suspects if not _alike(repository.tree / p, copy / p))
-        if Path.cwd().is_relative_to(repository.tree):
+        if Path.cwd().is_relative_to(repository.tree) and self._is_inside(self._in_copy(Path.cwd())):
             self._in_copy(Path.cwd()).mkdir(parents=True, exist_ok=True)
         for path in repository.paths("ls-files", "--others", "--directory"):
             self._share(repository.tree / path, _is_small(repository.tree / path))
@@ -149,11 +157,12 @@ class CheckedOut(Prepared):
         is_whole = source == self._scratch or any(os.path.lexists(source / mark) for mark in _ENVIRONMENT_MARKS)
         # A folder may be unreadable, or a file in the revision.
         with contextlib.suppress(PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            # Below a link of the revision's, it could land among the user's files.
-            if target.is_symlink() or target.parent.resolve() != target.parent:
+            if not self._is_inside(target):
                 return
-            if is_folder and (target.is_dir() or (is_small and not is_whole)):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_symlink() and (aim := Path(os.path.realpath(source))).is_relative_to(self._tree):
+                target.symlink_to(self._in_copy(aim))
+            elif is_folder and (target.is_dir() or (is_small and not is_whole)):
                 children = list(source.iterdir())
                 target.mkdir(exist_ok=True)
                 for child in children:
