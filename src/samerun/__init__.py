@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samerun._core.errors import SamerunError
-    from samerun._driver.api import Report, assert_same, check
+    from samerun._driver.api import Report, assert_same, check, pin
 
-__all__ = ["Report", "SamerunError", "assert_same", "check"]
+__all__ = ["Report", "SamerunError", "assert_same", "check", "pin"]
 __version__ = "0.1.0"
 
 

@@ -13,6 +13,7 @@ from samerun._core.errors import SamerunError
 from samerun.cli.bisect import bisect
 from samerun.cli.check import check
 from samerun.cli.demo import demo
+from samerun.cli.pin import pin
 from samerun.cli.record import record
 from samerun.cli.report import report
 from samerun.cli.report_files import discard_earlier
@@ -22,7 +23,7 @@ from samerun.cli.trials import trials
 from samerun.cli.why import why
 
 # In the order that --help lists them. A command that takes `*words` gets the rest of the line untouched.
-COMMANDS: tuple[Callable[..., int], ...] = (check, bisect, record, report, run, trials, why, rule, demo)
+COMMANDS: tuple[Callable[..., int], ...] = (check, pin, bisect, record, report, run, trials, why, rule, demo)
 
 _HELP = ("-h", "--help")
 

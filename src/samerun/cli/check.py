@@ -6,18 +6,26 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Annotated
 
+from cyclopts import Parameter
+
+from samerun._core.errors import SamerunError
 from samerun._core.findings import Result
 from samerun.cli.flags import CheckFlags, RunFlags, VerdictFlags, settings_from
 from samerun.cli.output import Output
 from samerun.cli.report_files import require_writable
-from samerun.cli.sides import Revisions, Sides, Words
+from samerun.cli.sides import WHAT_TO_RUN, Revisions, Sides, Words
 
 
 def check(
     *words: Words,
     sides: Sides = Sides(),
     revisions: Revisions = Revisions(),
+    against: Annotated[
+        Path | None, Parameter(group=WHAT_TO_RUN, help="Take this file from `samerun pin` as the reference.")
+    ] = None,
     running: RunFlags = RunFlags(),
     judging: VerdictFlags = VerdictFlags(),
     extras: CheckFlags = CheckFlags(),
@@ -29,12 +37,18 @@ def check(
     samerun check -n 4 -m package.train
     samerun check --reference "python a.py" --candidate "python b.py"
     samerun check --reference-rev main train.py
+    samerun check --against recipe.pin train.py
 
     samerun's flags come before the script; all that follows is the script's.
 
     Exits 0 on "same", 1 on "different" or "unproven", and 2 if it could not run.
     """
-    reference, candidate = sides.at_revisions(words) if revisions.are_given else sides.commands(words)
+    if against and revisions.are_given:
+        raise SamerunError("--against checks the working tree against a pin, so it takes no revision.")
+    if against:
+        commands: tuple[object, object] = against, sides.against_a_pin(words)
+    else:
+        commands = sides.at_revisions(words) if revisions.are_given else sides.commands(words)
     settings = settings_from(running, judging, extras)
     output.require_writable()
     if settings.repro:
@@ -56,5 +70,5 @@ def check(
         run = partial(check_revisions, (revisions.reference_rev, revisions.candidate_rev))
     with interrupts.deferred() as interrupted:
         with ProgressDisplay() as progress:
-            result = run(reference, candidate, settings, progress, interrupted=interrupted, show_early=show_early)
+            result = run(*commands, settings, progress, interrupted=interrupted, show_early=show_early)
         return output.deliver(result, settings)

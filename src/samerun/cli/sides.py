@@ -79,6 +79,20 @@ class Sides:
             one_command(words, self.n, example, is_here=False),
         )
 
+    def against_a_pin(self, words: Sequence[str]) -> "Command":
+        if self.reference is not None or self.reference_n is not None:
+            flag = "--reference-n" if self.reference is None else "--reference"
+            raise SamerunError(f"the pin is the reference, so --against does not go with {flag}.")
+        if self.candidate is None:
+            return one_command(words, self.n, "samerun check --against recipe.pin train.py")
+        if words:
+            raise SamerunError(f"{words[0]!r} is left over. Put the whole command in quotes, or drop --candidate.")
+        if self.n and "{n}" not in self.candidate:
+            raise _starts_nothing("-n", "--candidate")
+        from samerun._driver.launch import parse_command
+
+        return parse_command(self.candidate, n=self.n)
+
     def _validate(self, words: Sequence[str]) -> None:
         for flag, processes in (("-n", self.n), ("--reference-n", self.reference_n)):
             if processes is not None and processes < 1:

@@ -2,7 +2,8 @@
 
 from samerun._driver.api.checker import Checker, Report
 
-__all__ = ["Checker", "Report", "assert_same", "check"]
+__all__ = ["Checker", "Report", "assert_same", "check", "pin"]
 
 check = Checker().check
 assert_same = Checker().assert_same
+pin = Checker().pin

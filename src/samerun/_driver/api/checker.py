@@ -1,10 +1,11 @@
 """From Python arguments to a check, and to a report that shows itself in a terminal or a notebook."""
 
+import contextlib
 import dataclasses
 import html
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ _FRAME = (
 )
 
 Function = Callable[..., object]
-Target = str | os.PathLike[str] | Function
+File = str | os.PathLike[str]
+Target = File | Function
 
 
 class Report(Result):
@@ -59,8 +61,9 @@ class Report(Result):
 class Checker:
     """Checks that share a `launcher` import torch once between them."""
 
-    def __init__(self, launcher: Launcher | None = None) -> None:
+    def __init__(self, launcher: Launcher | None = None, writes_pins: bool = False) -> None:
         self._launcher = launcher
+        self._written: set[Path] | None = set() if writes_pins else None
 
     def check(
         self,
@@ -73,6 +76,7 @@ class Checker:
         candidate: str | Function | None = None,
         reference_rev: str | None = None,
         candidate_rev: str | None = None,
+        against: File | None = None,
         **settings: Any,
     ) -> Report:
         """Run a script or a function on two setups, and name why they train differently.
@@ -81,10 +85,15 @@ class Checker:
         In its place, `reference` and `candidate` are each a command or a function, run once.
         A side with a git revision, `reference_rev` or `candidate_rev`, runs in a scratch checkout of it. `n` is then
         for both sides, and 1 by default.
+        With `against`, that file from `pin` is the reference, and `n` is 1 by default.
         `settings` are those of the settings file, and override it. Raises SamerunError if it could not run.
         """
         __tracebackhide__ = True
         chosen = load_settings(Path.cwd(), **settings)
+        if against is not None:
+            if (reference, reference_n, reference_rev, candidate_rev) != (None,) * 4:
+                raise SamerunError("With `against`, the pin is the reference, and the candidate is the working tree.")
+            return self._against(_path(against), target, args, n, candidate, chosen)
         _require_one_form(target, args, n, reference_n, reference, candidate)
         revisions = reference_rev, candidate_rev
         is_here = revisions == (None, None)
@@ -92,17 +101,43 @@ class Checker:
             raise SamerunError("A function is sent as it is now, so it has no revisions. Give a script or commands.")
         counts = (reference_n or 1, n or 2) if is_here else (reference_n or n or 1, n or 1)
         run: Callable[..., Result] = checking.check if is_here else partial(check_revisions, revisions)
-        with _scratch(chosen) as name:
-            cells = Cells(Path(name))
-            try:
-                if target is not None:
-                    commands = _on_ranks(target, args, counts, cells, is_here)
-                else:
-                    commands = [_whole(side, cells, is_here) for side in (reference, candidate) if side is not None]
-                result = run(commands[0], commands[1], chosen, launcher=self._launcher)
-            except SamerunError as error:
-                raise SamerunError(cells.renamed(str(error))) from None
-            return Report(**vars(cells.located(result)))
+        with _cells(chosen) as cells:
+            if target is not None:
+                commands = _on_ranks(target, args, counts, cells, is_here)
+            else:
+                commands = [_whole(side, cells, is_here) for side in (reference, candidate) if side is not None]
+            return Report(**vars(cells.located(run(commands[0], commands[1], chosen, launcher=self._launcher))))
+
+    def pin(
+        self,
+        file: File,
+        target: Target | None = None,
+        args: Sequence[object] = (),
+        *,
+        n: int | None = None,
+        reference: str | Function | None = None,
+        **settings: Any,
+    ) -> Report:
+        """Keep how a recipe trains in `file`, for `check(..., against=file)`, and give the report of that check.
+
+        `target` runs with `args` on `n` processes (1 by default). In its place, `reference` is a command or a function.
+        """
+        __tracebackhide__ = True
+        chosen = load_settings(Path.cwd(), **settings)
+        with _cells(chosen) as cells:
+            command = _one(target, args, n, "reference", reference, cells)
+            return Report(**vars(cells.located(checking.pin(command, _path(file), chosen, launcher=self._launcher))))
+
+    def _against(
+        self, file: Path, target: Target | None, args: Sequence[object], n: int | None, whole: Any, settings: Settings
+    ) -> Report:
+        with _cells(settings) as cells:
+            command = _one(target, args, n, "candidate", whole, cells)
+            # Several tests may check against one pin, and the first says what it is of.
+            if self._written is not None and file.resolve() not in self._written:
+                checking.pin(command, file, settings, launcher=self._launcher)
+                self._written.add(file.resolve())
+            return Report(**vars(cells.located(checking.check(file, command, settings, launcher=self._launcher))))
 
     def assert_same(
         self, target: Target | None = None, args: Sequence[object] = (), *, require_proof: bool = True, **options: Any
@@ -130,6 +165,34 @@ def _require_one_form(target: object, args: object, n: object, reference_n: obje
         raise SamerunError("Give either a script or a function, or both `reference` and `candidate`.")
     if target is None and (args or n or reference_n):
         raise SamerunError("`reference` and `candidate` run as they are, so they take no `args`, `n` or `reference_n`.")
+
+
+def _one(target: Target | None, args: Sequence[object], n: int | None, name: str, whole: Any, cells: Cells) -> Command:
+    """Of a pin, or the one side that is checked against it."""
+    if (target is None) == (whole is None):
+        raise SamerunError(f"Give either a script or a function, or `{name}`.")
+    if target is None and (args or n):
+        raise SamerunError(f"`{name}` runs as it is, so it takes no `args` or `n`.")
+    if target is None:
+        return _whole(whole, cells, True)
+    _require_one_form(target, args, n, None)
+    return _on_ranks(target, args, [n or 1], cells, True)[0]
+
+
+def _path(file: object) -> Path:
+    if not isinstance(file, str | os.PathLike):
+        raise SamerunError(f"A pin is named by its file's path, not by a {type(file).__name__}.")
+    return Path(file)
+
+
+@contextlib.contextmanager
+def _cells(settings: Settings) -> Iterator[Cells]:
+    with _scratch(settings) as name:
+        cells = Cells(Path(name))
+        try:
+            yield cells
+        except SamerunError as error:
+            raise SamerunError(cells.renamed(str(error))) from None
 
 
 def _scratch(settings: Settings) -> "tempfile.TemporaryDirectory[str]":

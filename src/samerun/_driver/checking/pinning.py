@@ -41,7 +41,7 @@ def pin(
         raise SamerunError("A pin needs every rank to run. Use a smaller -n, or raise --max-processes.")
     secrets = Secrets([str(command)])
     # A project's settings for its checks may be among them.
-    settings = dataclasses.replace(settings, replay=True, precision=None, repro=None, resume_at=None, time_limit=0)
+    settings = dataclasses.replace(settings, replay=True, precision=None, repro=None, resume_at=None)
     with errors_without(secrets), contextlib.ExitStack() as stack:
         launcher = launcher or stack.enter_context(Launcher())
         workspace = stack.enter_context(Workspace(settings, launcher, progress))

@@ -53,6 +53,8 @@ def without_folders(content: T) -> T:
                 return {key: _named(member) if key == "file" else plain(member) for key, member in value.items()}
             case [str(file), int(line), str(function), int() | None as column, int() | None as end]:
                 return [_named(file), line, function, column, end]
+            case [str(library), str(version), str(file), int(line), str(function)]:
+                return [library, version, _named(file), line, function]
             case list() | tuple():
                 return list(map(plain, value))
         return value
@@ -148,5 +150,6 @@ def trace_of(report: Report, depth: float = math.inf) -> Trace:
     outputs = []
     for traced in (traced for traced in report.traced if traced.module.count(".") < depth or traced.outermost):
         names = ("values", "starts", "ends", "gradients", "columns", "totals")
-        outputs.append(dataclasses.replace(traced, **{name: _all_rounded(getattr(traced, name), 19) for name in names}))
-    return Trace(outputs, report.calls)
+        numbers = {name: _all_rounded(getattr(traced, name), 19) for name in names}
+        outputs.append(dataclasses.replace(traced, inside=[], **numbers))
+    return Trace(outputs, [dataclasses.replace(call, inside=[]) for call in report.calls])

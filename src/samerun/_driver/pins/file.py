@@ -119,6 +119,10 @@ def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(2 * LARGEST)
+    except FileNotFoundError:
+        raise SamerunError(
+            f"There is no pin {path}. Make it with `samerun pin -o FILE CMD`, or in tests with `pytest --samerun-pin`."
+        ) from None
     except OSError as error:
         raise SamerunError(f"Cannot read the pin {path}: {error.strerror}.") from None
 
