@@ -18,7 +18,7 @@ from samerun._driver.checking.coverage import doubted
 from samerun._driver.checking.devices import require_replaceable
 from samerun._driver.checking.failures import STAND_IN_LIMITS, failure
 from samerun._driver.checking.observing import Observed, Side, observe
-from samerun._driver.checking.pinned import PinnedSetup, PinnedSide
+from samerun._driver.checking.pinned import PinnedSetup, PinnedSide, with_what_a_pin_is
 from samerun._driver.checking.redaction import errors_without, without_secrets
 from samerun._driver.checking.restarting import restart
 from samerun._driver.checking.restored_batch import with_the_batch_restored
@@ -162,6 +162,8 @@ def judge(
     commands = list(map(str, sides))
     runs = Runs(own.run, theirs.run, replayed, restart(workspace, own))
     result = conclude(runs, commands, notices)
+    if isinstance(theirs, PinnedSide):
+        result = with_what_a_pin_is(result)
     if any(OWN_REPLAY in row.reason for row in result.coverage):
         result = dataclasses.replace(result, notices=(*result.notices, *workspace.own_failures[-1:]))
     if workspace.shrink:

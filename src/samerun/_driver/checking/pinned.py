@@ -4,12 +4,19 @@ import dataclasses
 from pathlib import Path
 
 from samerun._core.errors import SamerunError
+from samerun._core.findings import Result
 from samerun._core.model_size import leave
 from samerun._driver.checking.observing import Side
+from samerun._driver.checking.results import BOTH_ALONE
 from samerun._driver.launch import Command
 from samerun._driver.launch.workspace import Setup, Workspace
 from samerun._driver.pins.file import Pin, read_pin
 from samerun._driver.settings import Settings
+
+_MADE_UP = (
+    "A pin holds no weights, so both sides were replayed on weights that are made up from its sums. "
+    "The losses and numbers above are theirs, and not those of real training."
+)
 
 
 @dataclasses.dataclass
@@ -47,3 +54,9 @@ class PinnedSetup(Setup):
         for number, model in enumerate(self.pin.built):
             leave(str(folder), model, number)
         return PinnedSide(self, self.pin.run(self.path), folder, self.pin)
+
+
+def with_what_a_pin_is(result: Result) -> Result:
+    """One process on both sides is no slip here."""
+    notices = [notice for notice in result.notices if notice != BOTH_ALONE]
+    return dataclasses.replace(result, notices=(*[_MADE_UP] * bool(result.first_steps), *notices))

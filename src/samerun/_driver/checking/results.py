@@ -19,6 +19,7 @@ from samerun._driver.rules._kit import named
 from samerun._driver.text import count
 
 _NAMED_RANKS = 8
+BOTH_ALONE = "Both sides ran as one process on the CPU. If the candidate should have more, check its launcher."
 
 
 def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = ()) -> Result:
@@ -39,7 +40,7 @@ def conclude(runs: Runs, commands: Sequence[str] = (), notices: Sequence[str] = 
     differences = setups.differences(runs.reference, runs.candidate)
     compares_versions = any(one.kind in ("commit", "python", "package") for one in differences)
     if runs.reference and layouts == {("cpu", 1, 1)} and not compares_versions:
-        notes.append("Both sides ran as one process on the CPU. If the candidate should have more, check its launcher.")
+        notes.append(BOTH_ALONE)
     return Result(
         findings=with_libraries_named(findings, runs, commands),
         checks=(_replay_check(runs.replay), *checks),

@@ -25,6 +25,9 @@ class PinnedDiagnosis(Diagnosis):
             raise Unproven(
                 f"step {self.turn + 1:,} differs, perhaps only by how its samples fall into batches; {AS_PINNED}"
             )
+        # The step that the pin has traced need not be the first that differs.
+        for gap in found.causes:
+            gap.step = self.whole.differing[0].index if gap.step == self.turn else gap.step
         return remedy
 
     def _lone_call(self, *phases: str) -> list[Gap]:

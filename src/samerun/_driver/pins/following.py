@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -129,7 +130,10 @@ class AgainstAPin(Experiment):
         suspects = [step for step in trial.differing if not is_plain(step)]
         plain = next(filter(is_plain, trial.differing), None)
         if plain is not None:
-            first = trial.differing[0] if trial.differing[0].index in self.pin.traces else plain
+            # Behind a difference of the weights, only the first step that differs says anything.
+            last = plain.index if any(report.doubts for report in trial.candidate) else math.inf
+            known = (step for step in trial.differing if step.index in self.pin.traces and step.index <= last)
+            first = next(known, plain)
             traced = self.until(first.index, "tracing the difference", traced_turn=first.index)
             if all(step.index != first.index for step in traced.differing):
                 raise Unproven(f"step {first.index + 1:,} differed, and agreed when it was run again")

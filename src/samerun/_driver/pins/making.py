@@ -12,6 +12,7 @@ from samerun._core.secrets import Secrets
 from samerun._core.shelf import Shelf
 from samerun._driver.compare.trial import Trial
 from samerun._driver.launch.workspace import Setup, Workspace
+from samerun._driver.pairing.paired_steps import changes_since
 from samerun._driver.pairing.plan import Plan, Unproven, make_plan
 from samerun._driver.pairing.room import Room, room_for
 from samerun._driver.pins import condensing
@@ -81,12 +82,15 @@ class _AgainstItself(Experiment):
         return trial
 
     def traces(self, trial: Trial) -> dict[int, list[Report]]:
-        turns = [turn.number for turn in trial.turns[:_TRACED_TURNS]]
+        """The first turns, those at which the run first changes, and a late one: most causes last once they begin."""
+        plan = self.plan
+        dense = [turn.number for turn in trial.turns if turn.number < plan.reach.ranges[0][1]]
+        changes = changes_since((plan.reference, plan.reference), plan.reach, _TRACED_TURNS)
+        later = [turn for turn in changes if turn in dense][:_TRACED_TURNS]
+        turns = list(dict.fromkeys([*dense[:_TRACED_TURNS], *dense[-2:-1], *later]))
         told = (self._told(0, self.plan, {"ranges": [(0, turn + 1)], "traced_turn": turn}) for turn in turns)
         with contextlib.suppress(Unproven):
-            return dict(
-                zip(turns, self._run([self._order(0, one) for one in told], "tracing its first steps"), strict=True)
-            )
+            return dict(zip(turns, self._run([self._order(0, one) for one in told], "tracing some steps"), strict=True))
         return {}
 
     def fill_in(self, pin: Pin, trial: Trial) -> None:
@@ -155,7 +159,8 @@ def _drop_long_subsets(pin: Pin) -> None:
 def _with_traces(pin: Pin, traced: dict[int, list[Report]]) -> bytes:
     """They only name a cause, so they get the room that is left: the first turn's first, and outer modules first."""
     deepest = max((one.module.count(".") + 1 for side in traced.values() for r in side for one in r.traced), default=0)
-    for turns, depth in [(len(traced), deepest), *((1, depth) for depth in range(deepest, -1, -1)), (0, 0)]:
+    shallower = ((1, depth) for depth in range(deepest, -1, -1))
+    for turns, depth in [*((turns, deepest) for turns in range(len(traced), 1, -1)), *shallower, (0, 0)]:
         kept = list(traced.items())[:turns]
         pin.traces = {turn: [condensing.trace_of(report, depth) for report in side] for turn, side in kept}
         if len(content := encode(condensing.without_folders(pin))) <= LARGEST:
