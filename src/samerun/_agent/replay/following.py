@@ -1,6 +1,7 @@
 """Keeps a run's tensors on the lead's path: the lead saves them, and any other run compares, and then overwrites."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _DRIFT = 1e-6
 # From a pin, whose run may have had other kernels. What is worked out from activations is rounded more than a weight.
 _DRIFT_FROM_A_PIN, _DRIFT_OF_STATE = 1e-5, 1e-4
 _GLIMPSE = 4096
+_BY_CHANCE = 1e-7
 
 
 class Entry(NamedTuple):
@@ -202,8 +204,11 @@ def _note_start(name: str, entry: Entry, own: Tensor, found: Difference, theirs:
         return
     means, deviations = zip(theirs, saved_tensors.moments(own), strict=True)
     spread = deviations[0] * deviations[1]
-    # A pin's few sums say nothing of it.
-    correlation = (found.product / count - means[0] * means[1]) / spread if spread and not stage.told.pin else 0.0
+    correlation = (found.product / count - means[0] * means[1]) / spread if spread else 0.0
+    if stage.told.pin:
+        # Its few sums only tell apart what is far nearer than two draws would be.
+        apart = math.sqrt(count / 2) * math.hypot(*deviations)
+        correlation = float(found.error < apart * _BY_CHANCE ** (1 / min(stage.told.pin.width, count)))
     error = found.error / (found.reference or found.own or 1.0)
     start = Start(
         name,

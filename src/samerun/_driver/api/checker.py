@@ -131,6 +131,7 @@ class Checker:
     def _against(
         self, file: Path, target: Target | None, args: Sequence[object], n: int | None, whole: Any, settings: Settings
     ) -> Report:
+        __tracebackhide__ = True
         with _cells(settings) as cells:
             command = _one(target, args, n, "candidate", whole, cells)
             # Several tests may check against one pin, and the first says what it is of.
@@ -187,6 +188,7 @@ def _path(file: object) -> Path:
 
 @contextlib.contextmanager
 def _cells(settings: Settings) -> Iterator[Cells]:
+    __tracebackhide__ = True
     with _scratch(settings) as name:
         cells = Cells(Path(name))
         try:

@@ -246,7 +246,7 @@ def _orders(plan: Plan, turn: int, groups: list[list[_Slot]], ids: Iterator[int]
         is_natural = own is not None and not plan.axis and dealing == "plain"
         plan.substitute |= groups[0][0].batch.source is None and not (is_natural or plan.draws_its_rows)
         return [pool, random.Random(turn).sample(pool, len(pool)) if dealing == "redealt" else own or pool]
-    if plan.is_pinned:
+    if plan.is_pinned and totals[0] != totals[1]:
         if not turn:
             raise Unproven(f"a step has {totals[0]} samples in the pin and {totals[1]} here; make them equal")
         plan.still[turn], plan.uneven[turn] = totals[1] / totals[0], (totals[0], totals[1])
