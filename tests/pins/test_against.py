@@ -78,7 +78,7 @@ def changed(old, new, code, at, marks=thorough):
         changed("lr=0.01", "lr=0.01, eps=1e-4", "optimizer-mismatch", "AdamW"),
         changed("TensorDataset(X, Y)", "TensorDataset(X * 1.01, Y)", "input-mismatch", "loader"),
         changed("24 // world, 2", "24 // world, 3", "length-mismatch", "loader"),
-        changed("\naverage =", "\nnet[0].weight.data *= 3\naverage =", "init-mismatch", "Linear"),
+        changed("model = DDP", "net[0].weight.data *= 3\nmodel = DDP", "init-mismatch", "Linear"),
         changed("lambda step: 1", "lambda step: 1 if step < 15 else 0.5", "learning-rate-changed", ""),
     ],
 )
@@ -106,8 +106,7 @@ def test_a_streams_samples_are_found_among_the_candidates_own(recipes):
     pin = recipes.pin(program(**STREAMED))
     assert_same(recipes.check(pin, program(**STREAMED), n=2))
     other = recipes.check(pin, program(**STREAMED).replace("zip(X[", "zip((X + 0.01)["), n=2)
-    assert other.verdict != "same"
-    assert set(alarms(other)) <= {"input-mismatch"}
+    assert alarms(other) == ["input-mismatch"]
 
 
 @thorough

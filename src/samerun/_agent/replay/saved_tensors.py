@@ -62,6 +62,9 @@ def _loaded(label: str, shape: list[int], dtype: torch.dtype) -> Tensor:
 
 _latest: dict[tuple[str, str], Saved] = {}
 _published: set[str] = set()
+# Most tensors are looked at again before they have moved, and a digest is quicker than a fold.
+_sums: dict[tuple[int, torch.dtype, int, str], tuple[float, ...]] = {}
+_MOST_REMEMBERED = 1 << 14
 
 
 def read(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -75,7 +78,8 @@ def save(series: str, moment: str, name: str, values: Tensor, copy: bool = False
     if last is not None and (last.digest, last.shape) == (found, list(values.shape)) and last.is_copied >= copy:
         return last
     if stage.told.pin:
-        _latest[series, name] = pinned(values, series, with_moments=series != "gradients")._replace(digest=found)
+        starts = series != "gradients" and (last is None or moment.startswith("start"))
+        _latest[series, name] = pinned(values, series, with_moments=starts)._replace(digest=found)
         return _latest[series, name]
     new = Saved(f"{moment} {name}", found, str(values.dtype).removeprefix("torch."), list(values.shape))
     is_large = stage.told.folds and values.numel() > LARGEST_UNFOLDED and not values.is_complex()
@@ -92,7 +96,11 @@ def save(series: str, moment: str, name: str, values: Tensor, copy: bool = False
 
 def pinned(values: Tensor, series: str, with_moments: bool = False) -> Saved:
     assert stage.told.pin is not None
-    sums = fold_for_a_pin(values, stage.told.pin.width, may_mask=series != "gradients")
+    key = fingerprints.of_tensor(values), values.dtype, values.numel(), series
+    if (sums := _sums.get(key)) is None:
+        if len(_sums) > _MOST_REMEMBERED:
+            _sums.clear()
+        sums = _sums[key] = fold_for_a_pin(values, stage.told.pin.width, may_mask=series != "gradients")
     with np.errstate(all="ignore"):
         mean, deviation = (
             np.array(moments(values), np.float32).tolist() if with_moments and values.numel() else (0.0, 0.0)

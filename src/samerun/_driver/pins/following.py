@@ -48,6 +48,8 @@ class AgainstAPin(Experiment):
         super().__init__(workspace, reference, candidate, plan, room_for(plan.reference, 0, may_fold=True))
         self.pin, self._floor, self._secrets = pin, pin.nudged[0], Secrets([str(candidate.command)])
         self.changes.update(folds=True, pin=Pinning(pin.width), smooth=pin.smooth, pairings=pin.pairings)
+        # The last trial that described the candidate's own samples.
+        self._described: Trial | None = None
         self._store = str(workspace.new_folder("store"))
         with contextlib.closing(Shelf(self._store, reads_others=False)) as shelf:
             for name, content in pin.shelved.items():
@@ -93,7 +95,7 @@ class AgainstAPin(Experiment):
                 {name for report in self.pin.lead for sample in report.samples for name in sample.selections}
             )
             pinning = Pinning(pinning.width, str(self.workspace.new_folder("samples")), selections=names)
-            trial = self._followed(doing, pin=pinning)
+            trial = self._described = self._followed(doing, pin=pinning)
             if supplied := supplying.found_among_its_own(trial):
                 self.changes["pin"] = dataclasses.replace(pinning, supplied=supplied)
                 trial = self._followed("with the pin's samples")
@@ -115,6 +117,8 @@ class AgainstAPin(Experiment):
         return trial.lead
 
     def census(self) -> tuple[list[Report], list[Report]]:
+        if self._described and (taken := supplying.censuses(self._described)):
+            return taken
         raise Unproven(f"a pin does not know the rest of its data set; {AS_PINNED}")
 
     def aligned(self, lead: list[Report], other: list[Report]) -> Alignment:
