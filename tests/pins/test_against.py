@@ -14,7 +14,8 @@ from verdicts import alarms, assert_names, assert_same, part
 thorough = pytest.mark.thorough
 
 NET = """
-    net = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 3))
+    net = nn.Sequential(nn.Linear(6, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 3), nn.PReLU())
+    nn.init.uniform_(net[4].weight)
     average = torch.optim.swa_utils.AveragedModel(net, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.9))
     print("a sample:", X[0].tolist(), "my secret diary, day 3")
 """
@@ -119,6 +120,20 @@ def test_mixup_is_proved_as_pinned_and_not_accused_in_other_batches(recipes):
     result = recipes.check(recipes.pin(program(loss=loss)), program(loss=loss), n=2)
     assert (result.verdict, alarms(result)) == ("unproven", [])
     assert "divide the batch as the pinned run did" in part(result, "step").reason
+
+
+@thorough
+def test_another_forward_pass_is_named_in_other_batches(recipes, pin):
+    assert alarms(recipes.check(pin, recipe("nn.Tanh()", "nn.Softsign()"), n=2)) == ["model-mismatch"]
+
+
+@thorough
+def test_a_random_buffer_that_is_drawn_otherwise_is_no_fault(recipes):
+    loss = "loss = F.cross_entropy(model(x @ net.mixing), y, label_smoothing=0.1)"
+    net = lines(NET, "net.register_buffer('mixing', torch.randn(6, 6))")
+    pin = recipes.pin(recipe(net=net, loss=loss))
+    result = recipes.check(pin, recipe(net=net, loss=loss, seed="torch.manual_seed(7)\ntorch.rand(5)"))
+    assert (result.verdict, alarms(result)) == ("unproven", [])
 
 
 @thorough

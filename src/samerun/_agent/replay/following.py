@@ -149,6 +149,9 @@ def _compare(
     elif differs is not None and before.shape == wanted.shape and (before.moments is not None) == is_folded:
         # An earlier difference that could not be overwritten is not this move's.
         moved = own - _offsets[name] if name in _offsets else own
+        if wanted.sums and (name in stage.report.uncopied_at_start or name in stage.report.uncopied_later):
+            # The last is the norm, in which an earlier difference does not add up.
+            moved[-1] = given[-1]
         differs(entry, saved_tensors.difference(name, moved, given, before.load_fold() if is_folded else before.load()))
     if overwrite and wanted.is_copied:
         saved_tensors.assign(entry.tensor, wanted.load() if is_folded else given)

@@ -172,6 +172,7 @@ def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool, state_d
     may_follow = state_differs and all(
         one.difference.own and one.difference.reference for _, one in state.moved(trial, "trained")
     )
+    may_follow |= bool(trial.uncopied_at_start)
     moves = between_steps(trial)
     gaps += [*map(_clip, limits), *([] if may_follow else moves)]
     updates = [] if has_flag else _updates(trial, regrouped)
@@ -179,7 +180,9 @@ def compare(trial: Trial, moves_with_the_rate: bool, is_explained: bool, state_d
     outcome = Outcome(
         f"{' and '.join(rules)}: each tensor's settings and update in {count(len(trial.steps), 'step')}", gaps
     )
-    if updates and is_explained:
+    if updates and trial.uncopied_at_start:
+        outcome.doubt = "the updates differ, as they may where the sides could not be given the same first weights"
+    elif updates and is_explained:
         outcome.doubt = "the updates differ, as follows from another finding"
     else:
         outcome.gaps += updates

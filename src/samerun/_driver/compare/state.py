@@ -67,7 +67,9 @@ def compare(trial: Trial, is_forward_equal: bool) -> Outcome:
     # Batch norm's statistics over other micro-batches are other estimates of the same thing.
     kinds = [kind for kind in _KINDS if kind != "running" or trial.plan.same_layout]
     gaps = unequal_starts(trial, "state", *_KINDS)
-    if found := moved(trial, *(kind for kind in kinds if is_forward_equal or kind not in _SLACK)):
+    found = moved(trial, *(kind for kind in kinds if is_forward_equal or kind not in _SLACK))
+    may_follow = bool(found and trial.uncopied_at_start)
+    if found := [] if may_follow else found:
         gaps.append(movement(found))
     for fact in trial.facts("momentum ", lambda fact: fact.own and fact.theirs)[:1]:
         what = f"the momentum of the statistics in {short(fact.key.removeprefix('momentum '))} is"
@@ -104,6 +106,8 @@ def compare(trial: Trial, is_forward_equal: bool) -> Outcome:
         outcome.doubt = (
             f"the reference keeps {some(lacking)} and the candidate {some(extra)}, which could not be paired"
         )
+    elif may_follow:
+        outcome.doubt = "it moves otherwise, as it may where the sides could not be given the same first weights"
     elif not is_forward_equal and any(own.kinds[name] in _SLACK for name in compared):
         outcome.doubt = "buffers cannot be compared while the forward passes differ"
     elif not compared and not gaps:

@@ -43,6 +43,21 @@ def plan_against(pin: Pin, reference: Run, candidate: Run) -> Plan:
     return plan
 
 
+def learnt_pairings(trial: Trial) -> tuple[dict[str, Pairing], list[str]]:
+    """Of the draws whose keying the two layouts settle: those that the lead had keyed so, and those that it had not."""
+    learnt = pairings(trial.lead, trial.candidate, bool(trial.instructions.deals[0][0].loops))
+    new = {site: how for site, how in learnt.items() if site not in trial.instructions.pairings}
+    axes = {site: {shape[1] for shape in draws.shapes} for site, draws in trial.lead[0].draws.items()}
+    used = {site: how for site, how in new.items() if axes.get(site) == {-1 if how == "shared" else how}}
+    # Dropout on padded rows is keyed alike if the padding is at their ends. Dealing them again shows that.
+    is_padded = {site for site, how in new.items() if how == "flat" and trial.lead[0].draws[site].kind == "dropout"}
+    return used, sorted(new.keys() - used.keys() - {site for site in is_padded if axes[site] == _own_axes(trial, site)})
+
+
+def _own_axes(trial: Trial, site: str) -> set[int]:
+    return {shape[1] for report in trial.candidate if site in report.draws for shape in report.draws[site].shapes}
+
+
 class AgainstAPin(Experiment):
     def __init__(self, workspace: Workspace, pin: Pin, reference: Setup, candidate: Setup, plan: Plan) -> None:
         super().__init__(workspace, reference, candidate, plan, room_for(plan.reference, 0, may_fold=True))
@@ -76,17 +91,10 @@ class AgainstAPin(Experiment):
 
     def whole(self, doing: str) -> Trial:
         trial = self._whole(doing)
-        if trial.differing and (known := self._paired_as_the_lead(trial)) != self.changes["pairings"]:
-            self.changes["pairings"] = known
+        if trial.differing and (as_the_lead := learnt_pairings(trial)[0]):
+            self.changes["pairings"] = as_the_lead | self.changes["pairings"]
             trial = self._whole("pairing the noise")
         return trial
-
-    def _paired_as_the_lead(self, trial: Trial) -> dict[str, Pairing]:
-        """Where the candidate may have guessed otherwise than the lead, and the lead was right."""
-        learnt = pairings(trial.lead, trial.candidate, bool(trial.instructions.deals[0][0].loops))
-        axes = {site: {shape[1] for shape in draws.shapes} for site, draws in trial.lead[0].draws.items()}
-        used = {site: how for site, how in learnt.items() if axes[site] == {-1 if how == "shared" else how}}
-        return {**used, **self.changes["pairings"]}
 
     def _whole(self, doing: str) -> Trial:
         pinning, told = self.changes["pin"], self._told(1, self.plan, {})

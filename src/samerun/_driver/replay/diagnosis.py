@@ -144,7 +144,11 @@ class Diagnosis:
             return
         if self.plan.paired:
             self._by_uniform_batches()
-            return
+        else:
+            self._deal_again()
+
+    def _deal_again(self) -> None:
+        found, traced = self.found, self.traced
         other = self.plan.dealt("plain" if self.plan.dealing == "redealt" else "redealt")
         deals = other.deals[1]
         try:
