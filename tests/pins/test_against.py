@@ -79,12 +79,17 @@ def changed(old, new, code, at, marks=thorough):
         changed("lr=0.01", "lr=0.01, eps=1e-4", "optimizer-mismatch", "AdamW"),
         changed("TensorDataset(X, Y)", "TensorDataset(X * 1.01, Y)", "input-mismatch", "loader"),
         changed("24 // world, 2", "24 // world, 3", "length-mismatch", "loader"),
-        changed("model = DDP", "net[0].weight.data *= 3\nmodel = DDP", "init-mismatch", "Linear"),
         changed("lambda step: 1", "lambda step: 1 if step < 15 else 0.5", "learning-rate-changed", ""),
     ],
 )
 def test_a_change_to_each_part_is_named(recipes, pin, old, new, code, at):
     assert_names(recipes.check(pin, recipe(old, new)), code, at)
+
+
+@thorough
+def test_first_weights_of_another_scale_are_named_and_the_rest_proved(recipes, pin):
+    result = recipes.check(pin, recipe("model = DDP", "net[0].weight.data *= 3\nmodel = DDP"))
+    assert (set(alarms(result)), result.is_exhaustive) == ({"init-mismatch"}, True)
 
 
 @thorough
@@ -130,7 +135,7 @@ def test_another_forward_pass_is_named_in_other_batches(recipes, pin):
 @thorough
 def test_a_random_buffer_that_is_drawn_otherwise_is_no_fault(recipes):
     loss = "loss = F.cross_entropy(model(x @ net.mixing), y, label_smoothing=0.1)"
-    net = lines(NET, "net.register_buffer('mixing', torch.randn(6, 6))")
+    net = NET.replace("average =", "net.register_buffer('mixing', torch.randn(6, 6))\n    average =")
     pin = recipes.pin(recipe(net=net, loss=loss))
     result = recipes.check(pin, recipe(net=net, loss=loss, seed="torch.manual_seed(7)\ntorch.rand(5)"))
     assert (result.verdict, alarms(result)) == ("unproven", [])

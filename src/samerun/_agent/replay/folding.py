@@ -40,37 +40,43 @@ def fractions(seed: Sequence[int], count: int) -> Array:
     return (np.random.PCG64(seed).random_raw(count) >> np.uint64(11)) * 2.0**-53
 
 
+def _sizes(seed: int, count: int, width: int) -> Array | float:
+    """Their mean square is one."""
+    return 1.0 if width == FOLDED else (fractions([seed], count) + 0.5) / math.sqrt(13 / 12)
+
+
 @functools.cache
 def _pattern(width: int) -> Array:
-    sizes = 1.0 if width == FOLDED else (fractions([0], CHUNK) + 0.5) / math.sqrt(13 / 12)
-    return (signs(0, CHUNK) * sizes).reshape(-1, width)
+    """In long rows whatever the width, since numpy is slow on short ones."""
+    return (signs(0, CHUNK) * _sizes(0, CHUNK, width)).reshape(-1, FOLDED)
 
 
 @functools.lru_cache(maxsize=256)
 def _turning(chunk: int, width: int) -> Array:
-    return signs(chunk, width) * (1.0 if width == FOLDED else (fractions([chunk], width) + 0.5) / math.sqrt(13 / 12))
+    return signs(chunk, width) * _sizes(chunk, width, width)
 
 
-def _sums(parts: Iterator[Array], width: int) -> tuple[Array, float]:
+def _sums(values: Tensor, width: int, may_mask: bool = False) -> tuple[Array, float]:
     sums, squares = np.zeros(width), 0.0
     with np.errstate(all="ignore"):
-        for number, chunk in enumerate(parts, 1):
-            rows = np.concatenate((chunk, np.zeros(-len(chunk) % width))).reshape(-1, width)
-            sums += np.einsum("ij,ij->j", rows, _pattern(width)[: len(rows)]) * _turning(number, width)
-            squares += float(chunk @ chunk)
+        for number, chunk in enumerate(chunks(values), 1):
+            if not (square := float(chunk @ chunk)) < _MASKED**2 and may_mask:
+                chunk = np.where(np.abs(chunk) < _MASKED, chunk, np.copysign(math.pi, chunk))
+                square = float(chunk @ chunk)
+            rows = np.concatenate((chunk, np.zeros(lacking))) if (lacking := -len(chunk) % FOLDED) else chunk
+            columns = np.einsum("ij,ij->j", rows.reshape(-1, FOLDED), _pattern(width)[: len(rows) // FOLDED])
+            sums += columns.reshape(-1, width).sum(0) * _turning(number, width)
+            squares += square
     return sums, math.sqrt(squares)
 
 
 def fold(values: Tensor) -> Tensor:
-    return torch.from_numpy(_sums(chunks(values), FOLDED)[0])
+    return torch.from_numpy(_sums(values, FOLDED)[0])
 
 
 def fold_for_a_pin(values: Tensor, width: int, may_mask: bool) -> tuple[float, ...]:
     """The sums and the norm, in float32. Together they are about as long as the tensor, and never much shorter."""
-    parts = chunks(values)
-    if may_mask:
-        parts = (np.where(np.abs(part) < _MASKED, part, np.copysign(math.pi, part)) for part in parts)
-    sums, norm = _sums(parts, width)
+    sums, norm = _sums(values, width, may_mask)
     with np.errstate(all="ignore"):
         return tuple((np.append(sums, norm) / math.sqrt(2)).astype(np.float32).tolist())
 
@@ -85,6 +91,6 @@ def unfold(sums: Tensor, shape: list[int]) -> Tensor:
     shares = shares / math.sqrt(max(len(flat) / width, 1))
     for number, start in enumerate(range(0, len(flat), CHUNK), 1):
         part = flat[start : start + CHUNK]
-        rows = _pattern(width)[: -(-len(part) // width)] * (shares * _turning(number, width))
+        rows = _pattern(width)[: -(-len(part) // FOLDED)] * np.tile(shares * _turning(number, width), FOLDED // width)
         part[:] = rows.reshape(-1)[: len(part)]
     return values
