@@ -29,7 +29,7 @@ def test_a_kept_check_gives_the_report_that_it_gave():
     then, now = json.loads((DATA / "report.json").read_text()), report("check/reference", "check/candidate")
     assert faults(now) == faults(then) != {}
     assert (now["format"], now["verdict"], now["sides"]) == (then["format"], then["verdict"], then["sides"])
-    assert now.keys() >= then.keys()
+    assert now.keys() >= then.keys() and now["setup_differences"] == []
     assert all(new.keys() >= old.keys() for new, old in zip(now["findings"], then["findings"], strict=True))
 
 

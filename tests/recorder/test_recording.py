@@ -1,3 +1,4 @@
+import json
 import re
 import zlib
 from pathlib import Path
@@ -35,6 +36,10 @@ def test_an_observed_run_is_bit_identical(run_script, tmp_path, framework, sampl
     assert run.first.status.samples == samples
     assert run.frameworks[:1] == [framework] * (framework != "plain")
     assert {draw.name for draw in run.first.training[0].draws} == {"random", "normal", "rand"}
+    (setup,) = run.first.all(schema.Setup)
+    holders = {"accelerate": ["Accelerator"], "trainer": ["TrainingArguments", "Accelerator"], "lightning": ["Trainer"]}
+    assert list(setup.settings) == [*holders.get(framework, []), "torch"]
+    assert len(json.dumps(vars(setup))) < 10_000
 
 
 def test_nothing_that_the_script_drops_is_kept_alive(run_script, tmp_path):

@@ -4,7 +4,19 @@ import math
 import random
 from dataclasses import replace
 
-from samerun._core.findings import PARTS, Check, Coverage, Finding, FirstStep, Location, Related, Result, Side
+from samerun._core.findings import (
+    PARTS,
+    Check,
+    Coverage,
+    Finding,
+    FirstStep,
+    Library,
+    Location,
+    Related,
+    Result,
+    SetupDifference,
+    Side,
+)
 
 SCRIPT = """\
 import torch
@@ -101,7 +113,14 @@ def different(file):
     )
     steps = FirstStep(1, 1.098612, 2.197225, 0.5, 1.0), FirstStep(2, 1.0421, None, 1.25e-5, math.nan)
     notices = ("The script asks for cuda, so a stand-in ran it on the CPU.",)
-    return Result(findings, checks, REFERENCE, CANDIDATE, notices, coverage=coverage, first_steps=steps)
+    setups = (
+        SetupDifference("commit", "commit", "0123456789ab", "0123456789ab with changes"),
+        SetupDifference("package", "accelerate", "1.7.0", "1.6.0"),
+        SetupDifference("package", "peft", None, "0.17.0"),
+        SetupDifference("setting", "TrainingArguments.optim", "adamw_torch", "adafactor"),
+    )
+    result = Result(findings, checks, REFERENCE, CANDIDATE, notices, coverage=coverage, first_steps=steps)
+    return replace(result, setup_differences=setups)
 
 
 def same():
@@ -133,7 +152,9 @@ def saying(text, file):
     coverage = table(
         Coverage("data", "unverified", reason=text), Coverage("step", "different", text, text, (finding.code,))
     )
-    return Result((finding,), (Check("record", "skipped", text),), side, side, (text,), coverage=coverage)
+    finding = replace(finding, library=Library(text, text, location, text))
+    checks, setups = (Check("record", "skipped", text),), (SetupDifference("setting", text, text, text),)
+    return Result((finding,), checks, side, side, (text,), coverage=coverage, setup_differences=setups)
 
 
 def pictures(ranks=4, seed=0):

@@ -30,6 +30,8 @@ _RANK = re.compile(r"((local|global|node|machine|process)_)?rank|(local_)?proces
 # A setting with such a name chooses among a few words. Any other text may be private.
 _CHOICE = re.compile(r"type|strategy|optim|optimizer|scheduler|precision|backend|mode|dtype|device|algorithm|fsdp|impl")
 _WORD = re.compile(r"[A-Za-z0-9][\w .+-]{0,39}", re.ASCII)
+_SMALL_COUNT = re.compile(r"\d{1,5}")
+_WHERE_TO = re.compile(r"(^|_)(out|output|log|logging|save|run|wandb)(_(dir|folder|path|file|name|id|project))?$")
 _PATH_OR_TIME = re.compile(r"[/\\]|\d{6}|\d\d[-_:]\d\d[-_:]\d\d")
 
 
@@ -41,12 +43,12 @@ def shareable(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def digest_of_arguments(arguments: Sequence[str]) -> int:
-    """Of all but whole numbers, which may only divide the batch, and options that say where results go."""
+    """Of all but small whole numbers, which may only divide the batch, and options that say where results go."""
     secrets, option, kept = Secrets(), "", []
     for word in (part for argument in arguments for part in argument.split("=", 1)):
         if word.startswith("-") and _NAME.fullmatch(name := word.lstrip("-").replace("-", "_")):
             option = name
-        elif not word.isdigit() and not re.search(r"out|log|save|run_name|wandb", option) and not _is_secret(option):
+        elif not (_SMALL_COUNT.fullmatch(word) or _WHERE_TO.search(option) or _is_secret(option)):
             kept.append(word)
     return _digest(secrets.hide(" ".join(kept)))
 

@@ -8,12 +8,14 @@ Where that is in doubt, the finding says what is known, and keeps its own fix.
 import dataclasses
 import functools
 import itertools
+import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from samerun._core.findings import Finding, LibraryLine, Location
+from samerun._core.findings import Finding, LibraryLine, Location, SetupDifference
 from samerun._core.record import schema
 from samerun._driver import rules
 from samerun._driver.evidence.setups import differences, setup_of
@@ -48,13 +50,18 @@ class _Sides:
         self.has_same_script = (
             all(own.code.get(name, digest) == digest for name, digest in theirs.code.items())
             and theirs.arguments == own.arguments
-            and not any(one.name == "commit" for one in self.differences)
+            and not any(one.kind == "commit" and not self._is_a_librarys(one) for one in self.differences)
             and len({_variables(command) for command in commands}) < 2
             and reference.device == runs.candidate.device
         )
         stream = runs.candidate.first
         self._backward_at = stream.location(*(event.site for event in stream.all(schema.Backward)))
         self.options = [_options(run) for run in self.both]
+
+    def _is_a_librarys(self, commit: SetupDifference) -> bool:
+        """A framework may be imported from a checkout."""
+        setup = setup_of(self.runs.candidate)
+        return setup is not None and commit.name != "commit" and commit.name.rpartition(" ")[2] not in setup.code
 
     def attributed(self, finding: Finding) -> Finding:
         inside, part = finding.location.inside if finding.location else (), rules.part_of(finding.code)
@@ -109,14 +116,18 @@ class _Sides:
     def _only_the_division_differs(self) -> bool:
         if not self.has_same_script or not all(_DIVIDING.search(one.name) for one in self.settings):
             return False
-        if len({step.batch * run.width for run in self.both for step in run.first.steps[:1]}) > 1:
+        theirs, own = map(_division, self.both)
+        if math.prod(theirs) != math.prod(own):
             return False
-        # Any other option than a count of processes, micro-batches or their rows may have changed the model or loss.
-        for run, options, others in zip(self.both, self.options, self.options[::-1], strict=True):
-            steps = run.first.steps[:1]
-            parts = [max(step.micro_batches, 1) for step in steps]
-            sizes = {1, run.world, *parts, *(step.batch // count for step, count in zip(steps, parts, strict=True))}
-            if not {value for _, value in options - others} <= set(map(str, sizes)):
+        # Each option that differs must be one of those counts. Any other may have changed the model or the loss.
+        for options, others, counts in zip(self.options, self.options[::-1], (theirs, own), strict=True):
+            changed = Counter(
+                str(count) for count, *pair in zip(counts, theirs, own, strict=True) if len(set(pair)) > 1
+            )
+            if (
+                Counter(value for name, value in options - others if not ("batch" in name and value.isdigit()))
+                - changed
+            ):
                 return False
         return True
 
@@ -140,7 +151,9 @@ class _Sides:
             fix += f"; if that is not enough, also the reference's {self._named(others, 'reference')}"
         named = in_a_library(finding, inside, fix + self._by_defaults(), package.reference)
         versions = f"{package.name} {package.candidate} here, and {package.reference} on the reference"
-        return _with_evidence(dataclasses.replace(named, tried=not others), versions=f"{versions}; {_SAME_SCRIPT}")
+        # The reference's run was then the trial of this very fix.
+        is_tried = not others and not any(one.kind in ("python", "commit") for one in self.differences)
+        return _with_evidence(dataclasses.replace(named, tried=is_tried), versions=f"{versions}; {_SAME_SCRIPT}")
 
     def _by_defaults(self) -> str:
         defaults = [f"`{one.name}` to {one.reference}" for one in self.settings if one.reference and one.candidate]
@@ -156,6 +169,8 @@ class _Sides:
         asked = [f"`{setting}={value}`" for setting, value in sizes.items()]
         asked += [self.both[0].describe()] * (self.both[0].world != self.both[1].world)
         ways = [override.fix, f"divide the batch as the reference does{', with ' * bool(asked)}{' and '.join(asked)}"]
+        if _division(self.both[0]) == _division(self.both[1]) or (self.runs.replay and self.runs.replay.on_both_sides):
+            ways[1] = "keep each step's batch whole, on one process"
         theirs = self.packages[name].reference if name in self.packages else version
         ways.append(f"check again with {'another release of ' + name if theirs == version else f'`{name}=={theirs}`'}")
         moved = related((finding.location, finding.label), besides=at)
@@ -198,6 +213,13 @@ def _with_evidence(finding: Finding, **sentences: str) -> Finding:
 def _place(line: LibraryLine) -> str:
     name, version, file, number, function = line
     return f"{name} {version}, at {Path(file).name}:{number} in `{function}`"
+
+
+def _division(run: Run) -> tuple[int, int, int]:
+    """Of the first step: the replicas, each one's micro-batches, and their rows."""
+    step = next(iter(run.first.steps), None)
+    parts = max(step.micro_batches, 1) if step else 1
+    return run.width, parts, step.batch // parts if step else 0
 
 
 def _variables(command: str) -> frozenset[str]:

@@ -137,9 +137,9 @@ def in_a_library(
 def with_the_lost_epoch(finding: Finding, stream: Stream) -> Finding:
     """The finding is about the order of the samples, so if a framework lost the epoch's number, that is its cause."""
     for event in stream.all(schema.EpochLost):
-        at = stream.location(event.site)
-        # Each loader's `__iter__` passes the number on, so its own loop is among the events.
-        if at is None or not at.inside or at != finding.location:
+        at, loop = stream.location(event.site), finding.location
+        # A framework passes the number on as a loop begins, so the line tells this loader from others.
+        if not (at and loop and at.inside and (at.file, at.line) == (loop.file, loop.line)):
             continue
         if event.how == "withheld":
             label = "does not pass the epoch on to the sampler"
