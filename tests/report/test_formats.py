@@ -163,9 +163,9 @@ def test_users_text_stays_text(script, text):
     assert resume == f"::{stop.removeprefix('::stop-commands::')}::"
 
     blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(to_markdown(result))
-    assert [block.tag for block in blocks if block.type == "heading_open"] == ["h2", "h3", "h3"]
+    assert [block.tag for block in blocks if block.type == "heading_open"] == ["h2", "h3", "h3", "h3"]
     assert not {block.type for block in blocks} & {"html_block", "blockquote_open", "hr"}
-    assert [block.type for block in blocks].count("table_open") == 1
+    assert [block.type for block in blocks].count("table_open") == 2
     inline = [child for block in blocks for child in block.children or ()]
     assert {child.type for child in inline} <= {"text", "code_inline", "strong_open", "strong_close"}
     assert not any(re.search(r"(?<!\w)@name", child.content) for child in inline if child.type == "text")

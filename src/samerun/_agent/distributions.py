@@ -11,7 +11,7 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 _METADATA = re.compile(r"(.+?)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info")
@@ -45,10 +45,13 @@ def of_package(name: str) -> Distribution | None:
         # `pip install --target --upgrade` leaves the metadata of what it replaces.
         stated = _stated(module) if len(owners) > 1 else ""
         return next((owner for owner in owners if owner.version == stated), owners[0])
-    editable = next((found for folder, found in _editable() if folder in file.parents), None)
-    # An editable install's metadata stays behind when its checkout moves on.
-    version = _stated(module) or (editable.version if editable else "")
-    return Distribution(editable.name if editable else _normal(name), version) if version else None
+    # A checkout may hold the environment too, which is no part of it.
+    checkouts = () if _listing(root) else _editable()
+    if editable := next((found for folder, found in checkouts if folder in file.parents), None):
+        # Its metadata stays behind when the checkout moves on.
+        stated = _stated(sys.modules.get(editable.name.replace("-", "_")))
+        return Distribution(editable.name, stated or editable.version)
+    return Distribution(_normal(name), stated) if (stated := _stated(module)) else None
 
 
 def file_of(module: object) -> Path | None:
@@ -59,7 +62,7 @@ def file_of(module: object) -> Path | None:
     return Path(os.path.abspath(file)) if isinstance(file, str) and not file.startswith("<") else None  # noqa: PTH100
 
 
-def _stated(module: ModuleType) -> str:
+def _stated(module: Any) -> str:
     with contextlib.suppress(Exception):
         if _VERSION.fullmatch(version := str(module.__version__)):
             return version

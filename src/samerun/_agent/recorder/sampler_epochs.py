@@ -42,7 +42,7 @@ def _tell(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
     finally:
         vars(sampler).pop("set_epoch", None)
-    if not has_arrived and epoch:
+    if not has_arrived and epoch and before != epoch:
         _note("withheld", inspect.unwrap(call))
     elif has_arrived and type(before) is int and epoch < before:
         _note("set back", None)

@@ -71,7 +71,7 @@ def override(runs: Runs, finding: Finding) -> Override:
         return Override(fix, replay.loss_scaled_at, "divides by more micro-batches than this step has")
     if _is_trainers_factor(runs.candidate, ratio, replay.loss_in):
         return Override(finding.fix)
-    if finding.tried and "trainer" in runs.candidate.frameworks:
+    if replay.behind is not None and "trainer" in runs.candidate.frameworks:
         return Override(f"override `compute_loss` in a subclass of the trainer, to {_undone(ratio)}")
     return Override()
 

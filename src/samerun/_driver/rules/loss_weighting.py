@@ -36,7 +36,9 @@ _IN_COMPUTE_LOSS = (
 def override(runs: Runs, finding: Finding) -> Override:
     setup = setup_of(runs.candidate)
     release = tuple(map(int, re.findall(r"\d+", setup.packages.get("transformers", "") if setup else "")[:2]))
-    takes_a_loss = "trainer" in runs.candidate.frameworks and release >= _FIRST_WITH_A_LOSS_FUNCTION
+    # A trainer of another package makes its own loss, and takes none.
+    is_plain = "trainer" in runs.candidate.frameworks and runs.replay and runs.replay.loss_in == "transformers"
+    takes_a_loss = is_plain and release >= _FIRST_WITH_A_LOSS_FUNCTION
     return Override(finding.fix if takes_a_loss else "")
 
 
