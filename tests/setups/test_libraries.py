@@ -95,6 +95,22 @@ def test_a_fault_that_the_reference_has_too_did_not_come_with_the_upgrade(check_
     assert "tiny-train" not in result.findings[0].fix
 
 
+CONFIGURED = """
+import json
+config = json.load(open(os.path.join(os.path.dirname(sys.path[0]), "config.json")))
+model.smoothing = config["smoothing"]
+torch.backends.cudnn.benchmark = bool(config["smoothing"])
+"""
+
+
+def test_a_setting_that_differs_may_come_from_the_users_file(upgrade, tmp_path):
+    for side, smoothing in (("old", 0.0), ("new", 0.2)):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / "config.json").write_text(json.dumps({"smoothing": smoothing}))
+    (finding,) = upgrade(more=(CONFIGURED, CONFIGURED)).findings
+    assert finding.library is None and "differ in their settings too" in finding.evidence["versions"]
+
+
 def test_a_loop_that_never_divides(divide):
     finding = assert_names(divide(divisor="1"), "gradient-scale", "tinytrain.fit(")
     assert_inside(finding, "tiny-train 1.1", "models.py", "F.cross_entropy")

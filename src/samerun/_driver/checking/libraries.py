@@ -25,7 +25,8 @@ from samerun._driver.rules._kit import Override, in_a_library, main_line, relate
 # Settings that say how a batch is divided, or that a framework works out from that.
 _DIVIDING = re.compile(r"batch_size|accumul|num_steps$|average_tokens|num_processes|num_devices|num_nodes|world_size")
 _SIZES = re.compile(r"(per_device_train_batch_size|gradient_accumulation_steps|accumulate_grad_batches)$")
-_CHOOSING_AN_ENVIRONMENT = re.compile(r"(PYTHONPATH|PYTHONHOME|PATH|VIRTUAL_ENV|\w+_NUM_THREADS|\w+_VISIBLE_DEVICES)=")
+# They choose the packages, which are compared for themselves, or say where and on what a command runs.
+_PLACING = re.compile(r"(PYTHON(PATH|HOME)|PATH|VIRTUAL_ENV|MASTER_(ADDR|PORT)|\w+_NUM_THREADS|\w+_VISIBLE_DEVICES)=")
 _OF_A_STEP = ("step", "optimizer")
 # Like the data, these may come from a file that has changed.
 _FROM_FILES = ("init-mismatch",)
@@ -46,17 +47,25 @@ class _Sides:
         self.differences = differences(*self.both)
         self.packages = {one.name: one for one in self.differences if one.kind == "package"}
         self.settings = [one for one in self.differences if one.kind in ("setting", "switch")]
-        theirs, own = (setup_of(run) or schema.Setup("") for run in self.both)
-        self.has_same_script = (
-            all(own.code.get(name, digest) == digest for name, digest in theirs.code.items())
-            and theirs.arguments == own.arguments
-            and not any(one.kind == "commit" and not self._is_a_librarys(one) for one in self.differences)
-            and len({_variables(command) for command in commands}) < 2
-            and reference.device == runs.candidate.device
-        )
-        stream = runs.candidate.first
-        self._backward_at = stream.location(*(event.site for event in stream.all(schema.Backward)))
         self.options = [_options(run) for run in self.both]
+        self._backward_at, backward_there = (_backward_at(run) for run in self.both[::-1])
+        theirs, own = (setup_of(run) or schema.Setup("") for run in self.both)
+        changes = {
+            "code": any(own.code.get(name, digest) != digest for name, digest in theirs.code.items()),
+            "arguments": theirs.arguments != own.arguments,
+            "commit": any(one.kind == "commit" and not self._is_a_librarys(one) for one in self.differences),
+            "variables": len(set(map(_variables, commands))) > 1,
+            "device": reference.device != runs.candidate.device,
+        }
+        self.has_same_script = not any(changes.values())
+        # Settings that differ are defaults that came with the versions, unless a file that holds them may have changed.
+        is_one_script = self._backward_at and backward_there and self._backward_at.file == backward_there.file
+        is_one_tree = (commands and is_one_script) or not own.commits.get("", schema.DIRTY).endswith(schema.DIRTY)
+        changes["settings"] = bool(self.settings) and not (is_one_tree and self.has_same_script)
+        changes["arguments"] |= self.options[0] != self.options[1]
+        changes["processes"] = len({(run.world, len(run.streams)) for run in self.both}) > 1
+        # All that the user may have changed besides the versions.
+        self.changes = [name for name, has_changed in changes.items() if has_changed]
 
     def _is_a_librarys(self, commit: SetupDifference) -> bool:
         """A framework may be imported from a checkout."""
@@ -66,14 +75,15 @@ class _Sides:
     def attributed(self, finding: Finding) -> Finding:
         inside, part = finding.location.inside if finding.location else (), rules.part_of(finding.code)
         is_new = self.packages and finding.code not in self._references_own
-        if is_new and self._only_versions_differ:
+        if is_new and not self.changes:
             changed = tuple(line for line in inside if line[0] in self._upgraded)
             if changed and part != "data" and finding.code not in _FROM_FILES:
                 return self._by_version(finding, changed)
             return self._suspecting(finding, [*(line[0] for line in changed), *self.packages])
         if self._only_the_division_differs and (override := self._override(finding)):
             return self._by_division(finding, override)
-        if is_new and (involved := [name for name, *_ in (*inside, *self._loop) if name in self.packages]):
+        running = (*inside, *self._loop, *sorted(self.runs.candidate.first.library_lines()))
+        if is_new and (involved := [name for name, *_ in running if name in self.packages]):
             return self._suspecting(finding, involved)
         is_the_loops = part in ("length", "schedule") and self._is_the_loop(finding.location)
         if self._only_the_division_differs and (part in _OF_A_STEP or is_the_loops):
@@ -105,12 +115,6 @@ class _Sides:
     @property
     def _upgraded(self) -> set[str]:
         return {name for name, one in self.packages.items() if one.reference and one.candidate}
-
-    @property
-    def _only_versions_differ(self) -> bool:
-        """Settings that differ under the same script are defaults, which came with the versions."""
-        layouts = {(run.world, len(run.streams)) for run in self.both}
-        return self.has_same_script and self.options[0] == self.options[1] and len(layouts) == 1
 
     @functools.cached_property
     def _only_the_division_differs(self) -> bool:
@@ -149,17 +153,17 @@ class _Sides:
         fix = f"install `{package.name}=={package.reference}`, the reference's version"
         if others:
             fix += f"; if that is not enough, also the reference's {self._named(others, 'reference')}"
-        named = in_a_library(finding, inside, fix + self._by_defaults(), package.reference)
+        named = in_a_library(finding, inside, fix + self._by_defaults(finding), package.reference)
         versions = f"{package.name} {package.candidate} here, and {package.reference} on the reference"
         # The reference's run was then the trial of this very fix.
         is_tried = not others and not any(one.kind in ("python", "commit") for one in self.differences)
         return _with_evidence(dataclasses.replace(named, tried=is_tried), versions=f"{versions}; {_SAME_SCRIPT}")
 
-    def _by_defaults(self) -> str:
+    def _by_defaults(self, finding: Finding) -> str:
         defaults = [f"`{one.name}` to {one.reference}" for one in self.settings if one.reference and one.candidate]
-        if not 0 < len(defaults) <= _MOST_NAMED:
+        if not 0 < len(defaults) <= _MOST_NAMED or rules.part_of(finding.code) not in _OF_A_STEP:
             return ""
-        return f". Defaults have changed too, so it may be enough to set {' and '.join(defaults)}"
+        return f". Settings differ too, so it may be enough to set {' and '.join(defaults)}"
 
     def _by_division(self, finding: Finding, override: Override) -> Finding:
         at = override.at or finding.location
@@ -181,15 +185,17 @@ class _Sides:
     def _suspecting(self, finding: Finding, names: list[str]) -> Finding:
         names = list(dict.fromkeys(names))
         own, theirs = self._named(names, "candidate"), self._named(names, "reference")
-        if self._only_versions_differ:
+        doubt = f"the sides differ in their {' and '.join(self.changes)} too, so either may be the cause"
+        fix = f"{finding.fix}; to rule out the versions, check again with {theirs} on both sides"
+        # Where the code that ran is the same, a version is the likelier cause.
+        is_likely = set(self.changes) <= {"commit", "settings"}
+        if is_likely:
+            fix = f"install the reference's {theirs}; or {finding.fix}{self._by_defaults(finding)}"
+        if not self.changes:
             doubt = f"{_SAME_SCRIPT}, so the cause may be there"
-            fix = f"install the reference's {theirs}; or {finding.fix}{self._by_defaults()}"
-        else:
-            doubt = "the script, its arguments or its processes differ too, so either may be the cause"
-            fix = f"{finding.fix}; to rule out the versions, check again with {theirs} on both sides"
         whereabouts = self._whereabouts(finding.location.inside if finding.location else ())
         named = _with_evidence(finding, **whereabouts, versions=f"{own} here, and {theirs} on the reference; {doubt}")
-        return dataclasses.replace(named, fix=fix, tried=finding.tried and not self._only_versions_differ)
+        return dataclasses.replace(named, fix=fix, tried=finding.tried and not is_likely)
 
     def _named(self, names: list[str], side: str) -> str:
         versions = [(name, getattr(self.packages[name], side)) for name in names[:_MOST_NAMED]]
@@ -215,6 +221,10 @@ def _place(line: LibraryLine) -> str:
     return f"{name} {version}, at {Path(file).name}:{number} in `{function}`"
 
 
+def _backward_at(run: Run) -> Location | None:
+    return run.first.location(*(event.site for event in run.first.all(schema.Backward)))
+
+
 def _division(run: Run) -> tuple[int, int, int]:
     """Of the first step: the replicas, each one's micro-batches, and their rows."""
     step = next(iter(run.first.steps), None)
@@ -228,7 +238,7 @@ def _variables(command: str) -> frozenset[str]:
     except ValueError:
         words = command.split()
     given = itertools.takewhile(lambda word: word == "env" or re.match(r"\w+=", word), words)
-    return frozenset(word for word in given if word != "env" and not _CHOOSING_AN_ENVIRONMENT.match(word))
+    return frozenset(word for word in given if word != "env" and not _PLACING.match(word))
 
 
 def _options(run: Run) -> set[tuple[str, str]]:
