@@ -30,6 +30,8 @@ _PLACING = re.compile(r"(PYTHON(PATH|HOME)|PATH|VIRTUAL_ENV|MASTER_(ADDR|PORT)|\
 _OF_A_STEP = ("step", "optimizer")
 # Like the data, these may come from a file that has changed.
 _FROM_FILES = ("init-mismatch",)
+# These compare a side with itself.
+_OF_ONE_SIDE = ("resume-mismatch", "compile-mismatch", "low-precision")
 _SAME_SCRIPT = "the script and its arguments are the same on both sides"
 _MOST_NAMED = 3
 
@@ -108,8 +110,8 @@ class _Sides:
 
     @functools.cached_property
     def _references_own(self) -> set[str]:
-        """A fault that the reference has too did not come with another version."""
-        codes = {finding.code for finding in rules.judge(Runs(self.both[0], self.both[0]))[0]}
+        """A fault that the reference has too did not come with another version. Nor need one that it was not tried for."""
+        codes = {*_OF_ONE_SIDE, *(finding.code for finding in rules.judge(Runs(self.both[0], self.both[0]))[0])}
         return codes | ({"loss-weighting"} if self.runs.replay and self.runs.replay.on_both_sides else set())
 
     @property
