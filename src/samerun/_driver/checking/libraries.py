@@ -110,7 +110,7 @@ class _Sides:
 
     @functools.cached_property
     def _references_own(self) -> set[str]:
-        """A fault that the reference has too did not come with another version. Nor need one that it was not tried for."""
+        """The faults that the reference has too, or was not tried for, need not have come with another version."""
         codes = {*_OF_ONE_SIDE, *(finding.code for finding in rules.judge(Runs(self.both[0], self.both[0]))[0])}
         return codes | ({"loss-weighting"} if self.runs.replay and self.runs.replay.on_both_sides else set())
 
