@@ -12,6 +12,7 @@ from types import FrameType
 from samerun._agent.sandbox import real
 from samerun._agent.sandbox.view import View
 from samerun._agent.sandbox.zones import Zone, library_folders
+from samerun._agent.user_code import is_installed
 from samerun._core.overlay import stamp_of
 
 # As "module:function". Whatever this one writes is in a cache, be it one that the script names.
@@ -34,7 +35,7 @@ _LIBRARIES = tuple(f"{os.path.realpath(folder)}/" for folder in library_folders(
 def note(view: View, path: str, finished: bool = True) -> None:
     """Called for each file that Python code makes. A `finished` one has its last contents."""
     # Without its bytecode, a library that was installed uncompiled would be compiled in every run.
-    is_bytecode = path.endswith(".pyc") and path.startswith(_LIBRARIES)
+    is_bytecode = path.endswith(".pyc") and (path.startswith(_LIBRARIES) or is_installed(path))
     if not (is_bytecode or _is_download(path)) or (place := view.locate(path, follow=False)).zone is Zone.DIRECT:
         return
     status = real.status_of(view.source(place)) if finished and not place.is_folder else None
