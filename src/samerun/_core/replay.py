@@ -7,6 +7,8 @@ no turn. Samples are known by *ids*. A positive id is one place in one step, and
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from samerun._core.findings import LibraryLine
+
 # File, line, function, column and end column.
 Frame = tuple[str, int, str, int | None, int | None]
 # How a draw is made alike on both sides: by the sample along that axis, once for the batch, by a loop over the rows,
@@ -19,6 +21,8 @@ Phase = Literal["inputs", "model", "loss", "gradients", "after"]
 VIEWS = -1
 # A large model's tensors with more elements than this are folded into so many numbers.
 LARGEST_UNFOLDED, FOLDED = 1024, 512
+# Begins the name under which a pin's lead leaves the numbers of a moment.
+SUMS = "sums of "
 METRIC = "the scheduler's metric"
 # Begins the lines of the values that Lightning collects, which the user may never be shown.
 COLLECTED = "collected:"
@@ -78,6 +82,20 @@ class Call:
     writes: str = ""
     # One of its operands was drawn, and not worked out from samples or weights.
     on_noise: bool = False
+    # The lines of libraries that `at` was running. Only the candidate notes them, here and in `Traced`.
+    inside: list[LibraryLine] = field(default_factory=list, repr=False, compare=False)
+
+
+@dataclass
+class Pinning:
+    """The lead is, or was, run for a pin: it leaves `width` sums of each tensor, and no sample."""
+
+    width: int
+    # The folder for this side's own samples. With `supplied`, they are taken from there: by the lead's id, their own.
+    supply: str = ""
+    supplied: dict[int, int] | None = None
+    # With no loader: those that the lead made. Another only happens to have as many rows as a batch.
+    selections: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -133,6 +151,7 @@ class Instructions:
     aliases: dict[str, str] = field(default_factory=dict)
     # A side is compared with itself, to see whether compiling changes its steps.
     alone: Literal["eager", "compiled"] | None = None
+    pin: Pinning | None = None
 
 
 @dataclass
@@ -229,6 +248,7 @@ class Traced:
     backward_order: int | None = None
     # Sums over all of it, which add up over the ranks however its rows are divided.
     totals: list[float] = field(default_factory=list)
+    inside: list[LibraryLine] = field(default_factory=list)
 
 
 @dataclass
@@ -322,6 +342,7 @@ class Report:
     tables: list[dict[str, list[Any]]] = field(default_factory=list)
     last_facts: dict[str, list[Any]] = field(default_factory=dict)
     places: dict[str, Frame] = field(default_factory=dict)
+    places_inside: dict[str, list[LibraryLine]] = field(default_factory=dict)
     # An optimizer's tensors, by group.
     groupings: list[list[list[str]]] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
@@ -364,8 +385,10 @@ class Report:
     compiled_at: Frame | None = None
     outputs: list[ModuleOutput] = field(default_factory=list)
     loss_at: Frame | None = None
-    # The installed package that makes the loss, if one does.
-    loss_in: str = ""
+    loss_in: list[LibraryLine] = field(default_factory=list)
+    # Where it is last multiplied or divided.
+    loss_scaled_at: Frame | None = None
+    loss_scaled_in: list[LibraryLine] = field(default_factory=list)
     # The gradient's norm after backward, and as it enters the first reduction.
     local_norms: list[float] = field(default_factory=list)
     sketch: list[float] = field(default_factory=list)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import re
 import statistics
 from typing import Any
 
 import numpy as np
 
-from samerun._core.replay import Input, Report
+from samerun._core.replay import Call, Input, Report
 from samerun._driver.compare import data, noise, optimizer, parameters, short, state
 from samerun._driver.compare.localisation import localise, location
 from samerun._driver.compare.trial import Trial
@@ -15,12 +16,13 @@ from samerun._driver.evidence.gradients import constant_scale, scale_of
 from samerun._driver.pairing.plan import Plan, Unproven
 from samerun._driver.records.replayed import Gap, Parting, Replay, ReplayedStep, Topic, relative
 from samerun._driver.replay import constants
-from samerun._driver.replay.alignment import Alignment, verify
+from samerun._driver.replay.alignment import Alignment
 from samerun._driver.replay.constants import Constant
 from samerun._driver.replay.experiment import Experiment
 
 _MOST_AMENDED = 16
 _MOST_SHOWN = 3
+_WRITING = re.compile(r"\w+[^_]_|__(set|i(add|sub|mul|div|truediv))__")
 _TOPICS: dict[str, Topic] = {"inputs": "input", "model": "model", "loss": "loss", "after": "loss"}
 
 
@@ -45,14 +47,14 @@ class Diagnosis:
 
     def run(self) -> Remedy | None:
         found, traced = self.found, self.traced
-        found.loss_at, found.loss_in = location(traced.candidate[0].loss_at), traced.candidate[0].loss_in
+        self._find_the_loss()
         found.rescaled = _clipping_factors(traced.candidate)
         if causes := self._obvious():
             found.causes = causes
             return None
         if doubt := next((doubt for report in (*traced.lead, *traced.candidate) for doubt in report.doubts), None):
             raise Unproven(doubt)
-        alignment = verify(traced.lead, traced.candidate)
+        alignment = self.experiment.aligned(traced.lead, traced.candidate)
         if alignment.contradicted:
             return self._in_the_inputs(alignment)
         if alignment.unconfirmed:
@@ -66,6 +68,12 @@ class Diagnosis:
             return remedy
         self._without_a_remedy()
         return None
+
+    def _find_the_loss(self) -> None:
+        found, own = self.found, self.traced.candidate[0]
+        found.loss_at = location(own.loss_at, own.loss_in)
+        found.loss_scaled_at = location(own.loss_scaled_at, own.loss_scaled_in)
+        found.handled_by_the_user = any(map(_may_change_the_gradient, (c for c in own.calls if c.at != own.loss_at)))
 
     def _obvious(self) -> list[Gap]:
         """Gaps that have been seen for themselves, and that the candidate could not be spared."""
@@ -104,7 +112,7 @@ class Diagnosis:
             again = self.experiment.until(
                 self.turn, "the same few samples in every batch", uniform, traced_turn=self.turn
             )
-            if not verify(again.lead, again.candidate).contradicted and not self._draws():
+            if not self.experiment.aligned(again.lead, again.candidate).contradicted and not self._draws():
                 self._rule_out_the_noise()
                 self.found.moved_by_redealing = relative(self.step.gradients)
                 return Remedy(uniform)
@@ -122,11 +130,11 @@ class Diagnosis:
         if (paired := self.plan.in_pairs()) is None:
             return None
         again = self.experiment.until(self.turn, "the same pairs of samples", paired, traced_turn=self.turn)
-        return None if verify(again.lead, again.candidate).contradicted else paired
+        return None if self.experiment.aligned(again.lead, again.candidate).contradicted else paired
 
     def localise(self, alignment: Alignment) -> None:
         found, traced = self.found, self.traced
-        found.loss_at = location(traced.candidate[0].loss_at)
+        self._find_the_loss()
         if not (alignment.placed or alignment.ragged):
             return
         floor = relative(self.step.gradients, "floor")
@@ -136,7 +144,11 @@ class Diagnosis:
             return
         if self.plan.paired:
             self._by_uniform_batches()
-            return
+        else:
+            self._deal_again()
+
+    def _deal_again(self) -> None:
+        found, traced = self.found, self.traced
         other = self.plan.dealt("plain" if self.plan.dealing == "redealt" else "redealt")
         deals = other.deals[1]
         try:
@@ -145,7 +157,7 @@ class Diagnosis:
             )
         except Unproven:
             return
-        alignment = verify(traced.lead, redealt.candidate)
+        alignment = self.experiment.aligned(traced.lead, redealt.candidate)
         before, after = traced.candidate[0].sketch, redealt.candidate[0].sketch
         aligned = (alignment.placed or alignment.ragged) and not alignment.contradicted
         if aligned and len(before) == len(after) and any(before):
@@ -252,8 +264,8 @@ class Diagnosis:
         for traced in self.traced.candidate[0].traced:
             # A sharded module's class is made from its own.
             if not traced.kind.endswith(kinds.get(traced.key, traced.kind)) and traced.module:
-                what = f"`{traced.module}` is"
-                return [Gap("model", what, traced.kind, kinds[traced.key], self.turn, location(traced.built_at))]
+                what, at = f"`{traced.module}` is", location(traced.built_at, traced.inside)
+                return [Gap("model", what, traced.kind, kinds[traced.key], self.turn, at)]
         return []
 
     def _lone_call(self, *phases: str) -> list[Gap]:
@@ -273,6 +285,11 @@ class Diagnosis:
             flat = self.experiment.until(self.turn, "ruling out the noise", flat_noise=True)
             if all(step.index != self.turn for step in flat.differing):
                 raise Unproven("the steps agree only when all samples get one noise, so the noise could not be paired")
+
+
+def _may_change_the_gradient(call: Call) -> bool:
+    """After a backward pass only a write can. The next micro-batch is collated then, too."""
+    return call.phase == "loss" or (call.phase == "gradients" and _WRITING.fullmatch(call.name) is not None)
 
 
 def _permutes_rows(trial: Trial) -> bool:
