@@ -192,10 +192,10 @@ def test_a_fault_that_every_commit_has_is_no_change(project, hunt):
 
 
 @pytest.mark.thorough
-def test_a_script_that_does_not_repeat_blames_no_commit(project, hunt):
-    commits = history(
-        project, *(recipe("DELTA", n) + "import os\nDELTA = 0.1 + os.getpid() % 997 / 2000" for n in "ab")
-    )
+def test_a_script_that_differs_from_itself_blames_no_commit(project, hunt):
+    """It tells the sides apart by the name of its log, where a real one would go by the clock."""
+    script = "import os\n" + TRAIN.replace("(rows, 4)", "(rows, 2 if 'candidate' in os.readlink('/dev/fd/1') else 4)")
+    commits = [project.commit(name, {"train.py": script, "recipe.py": recipe(remark=name)}) for name in "ab"]
     with pytest.raises(SamerunError, match="differently from itself"):
         hunt(commits[0])
 
@@ -218,7 +218,7 @@ def test_stored_checks_are_only_used_for_the_same_runs(project, hunt, monkeypatc
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        hunt(*commits, Listener(checked=checked), replay_steps=2 if change == "setting" else 3)
+        hunt(*commits, Listener(checked=checked, say=print), replay_steps=2 if change == "setting" else 3)
     assert seen == [change == "tracked file"]
 
 

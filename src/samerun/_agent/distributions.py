@@ -14,6 +14,8 @@ from types import ModuleType
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from samerun._core.checkout import as_in_the_tree
+
 _METADATA = re.compile(r"(.+?)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 _VERSION = re.compile(r"\d[\w.+!-]{0,60}")
 
@@ -45,7 +47,7 @@ def of_package(name: str) -> Distribution | None:
         # `pip install --target --upgrade` leaves the metadata of what it replaces.
         stated = _stated(module) if len(owners) > 1 else ""
         return next((owner for owner in owners if owner.version == stated), owners[0])
-    editable = next((found for folder, found in _editable() if folder in file.parents), None)
+    editable = next((found for folder, found in _editable() if folder in Path(as_in_the_tree(str(file))).parents), None)
     # An editable install's metadata stays behind when its checkout moves on.
     version = _stated(module) or (editable.version if editable else "")
     return Distribution(editable.name if editable else _normal(name), version) if version else None

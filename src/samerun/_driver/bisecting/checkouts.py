@@ -40,7 +40,8 @@ class CheckedOut(Prepared):
         self._tree, self._root, self._scratch = repository.tree, folder / "root", folder.parent
         self._copy = self._root / self._tree.relative_to("/")
         self._notes = folder / "notes" / "notes.jsonl"
-        self._job = Checkout(str(self._tree), str(self._copy), str(folder / "changed.json"), str(self._notes))
+        # With the suffix .json, the paths in `changed` would be taken for files that the script may read.
+        self._job = Checkout(str(self._tree), str(self._copy), str(folder / "changed"), str(self._notes))
         # Real paths in the working tree: of the revision's files, and of those that are not as in the revision.
         self._tracked: set[str] = set()
         self._changed: set[str] = set()
