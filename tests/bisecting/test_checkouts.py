@@ -129,6 +129,7 @@ def test_untracked_files_and_neighbours_are_there_and_stay_unharmed(project, run
     assert snapshot(project.folder) == before
 
 
+@pytest.mark.thorough
 def test_a_link_into_the_working_tree_leads_to_the_revision(project, run_at):
     Path("tracked").symlink_to(project.folder / "conf.txt")
     project.git("add", "tracked")
@@ -176,12 +177,14 @@ def test_a_submodule_is_at_the_commit_that_the_revision_names(project, run_at, t
         run_at(project.commit("Not fetched"), "PYTHON show.py")
 
 
+@pytest.mark.thorough
 def test_a_template_is_the_revisions(project, run_at):
     old = project.commit("Old", {"conf.txt": "old", "show.py": "print(open('conf.txt').read())"})
     project.commit("New", {"conf.txt": "new"})
     assert run_at(old, "PYTHON show.py", templates=(project.folder / "conf.txt",))[0] == "old"
 
 
+@pytest.mark.thorough
 def test_code_that_was_compiled_from_other_sources_proves_nothing(project, run_at):
     module = pytest.importorskip("_bisect")
     if not hasattr(module, "__file__"):

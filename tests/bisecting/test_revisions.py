@@ -69,27 +69,36 @@ def test_check_shows_a_revisions_line_after_its_checkout_is_gone(project, warm_l
 
 
 def test_it_skips_what_does_not_run_and_resumes(project, hunt, journals):
-    commits = history(project, 1.0, BROKEN, 1.0, 0.5)
+    """From the records alone, which is quick, and proves nothing."""
+    history(project, 1.0)
+    scripts = TRAIN, BROKEN, f"{TRAIN}# Again", TRAIN.replace("(rows, 4)", "(rows, 2)")
+    commits = [project.commit(str(number), {"train.py": script}) for number, script in enumerate(scripts)]
     before = snapshot(project.folder)
     with pytest.raises(KeyboardInterrupt):
-        hunt(commits[0], listener=stopping_after(1))
-    found = hunt(commits[0])
-    assert answers(found) == [("3", "different"), ("1", "skipped"), ("2", "same"), ("3", "different")]
+        hunt(commits[0], listener=stopping_after(1), replay=False)
+    found = hunt(commits[0], replay=False)
+    assert answers(found) == [("3", "different"), ("1", "skipped"), ("2", "alike"), ("3", "different")]
     assert [step.is_resumed for step in found.steps] == [True, False, False, False]
     assert "ImportError: half done" in found.steps[1].detail
-    assert (titles(found.suspects), titles(found.pair), found.is_proved) == (["3"], ["2", "3"], True)
+    assert (titles(found.suspects), titles(found.pair), found.is_proved) == (["3"], ["2", "3"], False)
     document = json.loads(report.to_json(found))
     assert (document["verdict"], document["change"]["id"]) == ("found", commits[3])
-    assert document["check"]["findings"][0]["location"]["file"] == "recipe.py"
+    assert document["check"]["findings"][0]["location"]["file"] == "train.py"
     assert "is the first commit that trains differently" in report.to_markdown(found)
     assert snapshot(project.folder) == before
     assert not list(journals.iterdir())
 
 
+@pytest.mark.thorough
 def test_two_ends_that_train_the_same_get_one_message(project, hunt):
     old, new = history(project, 1.0, 1.0)
     with pytest.raises(SamerunError, match=f"^The two ends do not differ: {old[:7]} and {new[:7]} were proved"):
         hunt(old)
+
+
+def test_two_ends_with_no_difference_in_sight_get_one_message(project, hunt):
+    with pytest.raises(SamerunError, match=r"^The two ends do not differ in what could be compared: .*--no-replay"):
+        hunt(history(project, 1.0, 1.0)[0], replay=False)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +141,7 @@ def test_a_planted_commit_among_thirty_takes_seven_checks(project, hunt):
     found = hunt(history(project, *[1.0] * 19, *[0.5] * 12)[0])
     assert (titles(found.suspects), titles(found.pair)) == (["19"], ["18", "19"])
     assert len(found.steps) <= 7
+    assert found.is_proved
 
 
 @pytest.mark.thorough
