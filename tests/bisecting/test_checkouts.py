@@ -193,3 +193,13 @@ def test_code_that_was_compiled_from_other_sources_proves_nothing(project, run_a
     project.commit("New", {"fast/kernel.c": "new"})
     shutil.copy(module.__file__, f"fast/_bisect{EXTENSION_SUFFIXES[0]}")
     assert [run_at(one, "PYTHON show.py") for one in (old, "HEAD")] == [("", "unproven"), ("", "same")]
+
+
+@pytest.mark.thorough
+def test_a_library_outside_the_environment_is_compiled_once(project, run_at, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    write(tmp_path, {"site-packages/library/__init__.py": "", "own/helper.py": ""})
+    project.commit("Start", {"show.py": "import helper, library"})
+    assert run_at("HEAD", f"PYTHONPATH={tmp_path}/site-packages:{tmp_path}/own PYTHON show.py")[0] == ""
+    assert list(tmp_path.glob("site-packages/library/__pycache__/*.pyc"))
+    assert not list(tmp_path.glob("own/__pycache__/*"))
