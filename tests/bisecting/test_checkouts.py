@@ -129,6 +129,7 @@ def test_untracked_files_and_neighbours_are_there_and_stay_unharmed(project, run
     assert snapshot(project.folder) == before
 
 
+@pytest.mark.thorough
 def test_a_link_into_the_working_tree_leads_to_the_revision(project, run_at):
     Path("tracked").symlink_to(project.folder / "conf.txt")
     project.git("add", "tracked")
@@ -176,12 +177,14 @@ def test_a_submodule_is_at_the_commit_that_the_revision_names(project, run_at, t
         run_at(project.commit("Not fetched"), "PYTHON show.py")
 
 
+@pytest.mark.thorough
 def test_a_template_is_the_revisions(project, run_at):
     old = project.commit("Old", {"conf.txt": "old", "show.py": "print(open('conf.txt').read())"})
     project.commit("New", {"conf.txt": "new"})
     assert run_at(old, "PYTHON show.py", templates=(project.folder / "conf.txt",))[0] == "old"
 
 
+@pytest.mark.thorough
 def test_code_that_was_compiled_from_other_sources_proves_nothing(project, run_at):
     module = pytest.importorskip("_bisect")
     if not hasattr(module, "__file__"):
@@ -190,3 +193,13 @@ def test_code_that_was_compiled_from_other_sources_proves_nothing(project, run_a
     project.commit("New", {"fast/kernel.c": "new"})
     shutil.copy(module.__file__, f"fast/_bisect{EXTENSION_SUFFIXES[0]}")
     assert [run_at(one, "PYTHON show.py") for one in (old, "HEAD")] == [("", "unproven"), ("", "same")]
+
+
+@pytest.mark.thorough
+def test_a_library_outside_the_environment_is_compiled_once(project, run_at, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    write(tmp_path, {"site-packages/library/__init__.py": "", "own/helper.py": ""})
+    project.commit("Start", {"show.py": "import helper, library"})
+    assert run_at("HEAD", f"PYTHONPATH={tmp_path}/site-packages:{tmp_path}/own PYTHON show.py")[0] == ""
+    assert list(tmp_path.glob("site-packages/library/__pycache__/*.pyc"))
+    assert not list(tmp_path.glob("own/__pycache__/*"))

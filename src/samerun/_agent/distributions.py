@@ -14,6 +14,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from samerun._core.checkout import as_in_the_tree
+
 _METADATA = re.compile(r"(.+?)-(\d[^-]*)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 _VERSION = re.compile(r"\d[\w.+!-]{0,60}")
 
@@ -46,8 +48,8 @@ def of_package(name: str) -> Distribution | None:
         stated = _stated(module) if len(owners) > 1 else ""
         return next((owner for owner in owners if owner.version == stated), owners[0])
     # A checkout may hold the environment too, which is no part of it.
-    checkouts = () if _listing(root) else _editable()
-    if editable := next((found for folder, found in checkouts if folder in file.parents), None):
+    checkouts, in_the_tree = () if _listing(root) else _editable(), Path(as_in_the_tree(str(file)))
+    if editable := next((found for folder, found in checkouts if folder in in_the_tree.parents), None):
         # Its metadata stays behind when the checkout moves on.
         stated = _stated(sys.modules.get(editable.name.replace("-", "_")))
         return Distribution(editable.name, stated or editable.version)
