@@ -237,6 +237,17 @@ class Traced:
 
 
 @dataclass
+class Contribution:
+    """A few values of what one backward pass of the traced step gave each weight."""
+
+    # The `backward` or, if `is_zeroed`, the `zero_grad` that came after it and before the step.
+    at: Frame | None
+    inside: list[LibraryLine]
+    is_zeroed: bool = False
+    values: dict[str, list[float]] = field(default_factory=dict)
+
+
+@dataclass
 class DrawSite:
     """The draws at one place, which is named by its module and its order there."""
 
@@ -377,3 +388,7 @@ class Report:
     # The gradient's norm after backward, and as it enters the first reduction.
     local_norms: list[float] = field(default_factory=list)
     sketch: list[float] = field(default_factory=list)
+    contributions: list[Contribution] = field(default_factory=list)
+    # The same values of the gradient that the optimizer got, and whether a library added that up outside `.grad`.
+    stepped_with: dict[str, list[float]] = field(default_factory=dict)
+    library_accumulates: bool = False

@@ -7,6 +7,7 @@ def install(instructions: str) -> None:
     from samerun._agent.replay import (
         calls,
         compiling,
+        contributions,
         evaluations,
         float32,
         full_products,
@@ -35,7 +36,7 @@ def install(instructions: str) -> None:
     paired = (
         *(float32, full_products, compiling, kinks, hidden_draws, loaded_weights, pipeline_stages),
         *(seeding, paired_batches, modes, weight_comparison, paired_rows, paired_draws, inputs),
-        *(evaluations, printing, tracing, calls, settings, step_comparison, replicas_in_turn),
+        *(evaluations, printing, tracing, calls, contributions, settings, step_comparison, replicas_in_turn),
     )
     for part in alone if stage.told.alone else paired:
         part.install()

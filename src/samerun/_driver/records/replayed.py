@@ -80,7 +80,7 @@ class Parting:
 
 Topic = Literal[
     "sample", "input", "missing", "sampling", "start", "model", "ties", "state", "dropout", "draw", "loss", "mode",
-    "frozen", "optimizer", "stale", "rate", "pace", "length", "reported", "shard", "batch",
+    "frozen", "optimizer", "stale", "rate", "pace", "length", "reported", "shard", "batch", "lost",
 ]  # fmt: skip
 
 

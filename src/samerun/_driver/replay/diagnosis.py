@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from samerun._core.replay import Call, Input, Report
-from samerun._driver.compare import data, noise, optimizer, parameters, short, state
+from samerun._driver.compare import accumulation, data, noise, optimizer, parameters, short, state
 from samerun._driver.compare.localisation import localise, location
 from samerun._driver.compare.trial import Trial
 from samerun._driver.evidence.gradients import constant_scale, scale_of
@@ -59,6 +59,9 @@ class Diagnosis:
             return self._in_the_inputs(alignment)
         if alignment.unconfirmed:
             raise Unproven(alignment.unconfirmed)
+        if lost := accumulation.lost_micro_batches(traced.lead, traced.candidate, self.turn):
+            found.causes = lost
+            return None
         self.localise(alignment)
         if found.moved_by_redealing and not self.plan.same_layout and found.repetition == 1:
             return Remedy(self.plan.dealt("uniform"))

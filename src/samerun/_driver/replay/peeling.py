@@ -40,7 +40,7 @@ _MOST_CAUSES = 4
 _SHOWN_STEPS = 3
 _PARTS: dict[str, Part] = {
     "sample": "data", "input": "data", "draw": "noise", "dropout": "noise", "model": "parameters", "loss": "step",
-    "frozen": "schedule", "optimizer": "optimizer", "stale": "optimizer", "state": "state",
+    "frozen": "schedule", "optimizer": "optimizer", "stale": "optimizer", "state": "state", "lost": "step",
 }  # fmt: skip
 
 FollowUp = Callable[[Experiment, Replay], None]
