@@ -184,6 +184,14 @@ def test_leading_imports(source, found, write, tmp_path):
     assert ([target for target in targets[1:] if "?" not in target] if targets else None) == found
 
 
+def test_a_library_installed_on_pythonpath_is_preloaded_and_the_users_folder_of_that_name_is_not(write, tmp_path):
+    target = PythonTarget(write("train.py", "import torch, datasets"), False, ())
+    write("extra/datasets/__init__.py", "")
+    assert "datasets" not in preloads(target, tmp_path, ["extra", "missing"])
+    write("extra/datasets-3.6.0.dist-info/METADATA", "")
+    assert "datasets" in preloads(target, tmp_path, ["extra", "missing"])
+
+
 def test_real_ranks_form_a_group_with_fresh_generators(run, write):
     script = write(
         "train.py",

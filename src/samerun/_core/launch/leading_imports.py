@@ -47,7 +47,9 @@ _MOST_FILES = 100
 def preloads(target: PythonTarget, cwd: Path, python_path: Sequence[str]) -> list[str]:
     """What to import, as "module" or "module:name". Nothing if the script is better started cold."""
     script = (cwd / target.name).resolve()
-    scan = _Scan([cwd if target.is_module else script.parent, *(cwd / entry for entry in python_path)])
+    # What `pip install --target` has filled holds libraries, as site-packages does.
+    own = [cwd / entry for entry in python_path if not any((cwd / entry).glob("*.dist-info"))]
+    scan = _Scan([cwd if target.is_module else script.parent, *own])
     if target.is_module:
         if not scan.follow(f"{target.name}.__main__", scan.roots) and library_of(target.name) in _LIBRARIES:
             scan.found.append(f"{target.name}:{AS_MAIN}")
