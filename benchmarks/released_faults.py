@@ -10,12 +10,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import tomllib
 from common import ENV
 
 from samerun._driver.launch.ranks import Port, rank_environments
