@@ -2,11 +2,15 @@
 
 import argparse
 import os
+import sys
 
-import deepspeed
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+# DeepSpeed imports it where it can, which takes longer than all the rest.
+sys.modules["transformers"] = None
+import deepspeed  # noqa: E402
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--micro-batches", type=int, default=1)
