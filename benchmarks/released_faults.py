@@ -61,7 +61,9 @@ def installed(requirement: str, cache: Path) -> Path:
             pip = [sys.executable, "-m", "pip", "install", *flags, "--target", f"{partial}/new", requirement]
             if subprocess.run(pip).returncode:
                 sys.exit(f"could not install {requirement}")
-            Path(partial, "new").rename(folder)
+            # Another run may have been quicker.
+            if not folder.exists():
+                Path(partial, "new").rename(folder)
     return folder
 
 

@@ -3,8 +3,8 @@
 import argparse
 
 import torch
-import transformers
 from torch import nn
+from transformers import GitConfig, GitForCausalLM, Qwen2Config, Qwen2ForCausalLM, Trainer, TrainingArguments
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model", choices=["qwen", "captioner", "regressor"])
@@ -45,10 +45,10 @@ def captioned_picture():
 
 torch.manual_seed(2)
 if options.model == "qwen":
-    config = transformers.Qwen2Config(vocab_size=WORDS, num_key_value_heads=1, **TINY)
-    model, example = transformers.Qwen2ForCausalLM(config), sentence
+    config = Qwen2Config(vocab_size=WORDS, num_key_value_heads=1, **TINY)
+    model, example = Qwen2ForCausalLM(config), sentence
 elif options.model == "captioner":
-    config = transformers.GitConfig(
+    config = GitConfig(
         vision_config={"image_size": 6, "patch_size": 3, **TINY},
         vocab_size=WORDS,
         max_position_embeddings=LENGTH,
@@ -56,11 +56,11 @@ elif options.model == "captioner":
         eos_token_id=2,
         **TINY,
     )
-    model, example = transformers.GitForCausalLM(config), captioned_picture
+    model, example = GitForCausalLM(config), captioned_picture
 else:
     model, example = Regressor(), measurement
 
-arguments = transformers.TrainingArguments(
+arguments = TrainingArguments(
     output_dir="run",
     per_device_train_batch_size=12 // options.micro_batches,
     gradient_accumulation_steps=options.micro_batches,
@@ -72,6 +72,6 @@ arguments = transformers.TrainingArguments(
     report_to=[],
     use_cpu=True,
 )
-trainer = transformers.Trainer(model=model, args=arguments, train_dataset=[example() for _ in range(options.examples)])
+trainer = Trainer(model=model, args=arguments, train_dataset=[example() for _ in range(options.examples)])
 trainer.train()
 torch.save(model.state_dict(), "weights.pt")
