@@ -22,7 +22,7 @@ LIBRARY = {
 
         def fit(model, loader, parts, before_step=None):
             optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), len(loader)
-            for number, batch in enumerate(loader):
+            for number, batch in zip(range({taken}), loader):
                 window = min(parts, batches - number // parts * parts)
                 (model(*batch) / {divisor}).backward()
                 if number % parts == window - 1:
@@ -32,7 +32,7 @@ LIBRARY = {
                     optimizer.zero_grad()
     """,
 }
-CORRECT = {"scores": "self.layer(x)", "targets": "y", "divisor": "window"}
+CORRECT = {"scores": "self.layer(x)", "targets": "y", "divisor": "window", "taken": "batches"}
 
 # It finds its libraries beside itself, so that both sides can start from one warm interpreter.
 SCRIPT = """

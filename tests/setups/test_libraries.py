@@ -228,3 +228,9 @@ def test_a_sampler_that_ignores_the_epoch_is_the_users(shuffle):
 )
 def test_the_fixes_for_a_lost_epoch_work(shuffle, cured):
     assert_clean(shuffle(**cured))
+
+
+@pytest.mark.thorough
+def test_a_loop_that_ends_early_under_accumulation_is_not_told_to_ask_for_the_same_length(divide):
+    finding = assert_names(divide(taken="batches // parts"), "length-mismatch", "fit(")
+    assert "if there is none, tiny-train 1.1 miscounts" in finding.fix and finding.library is None

@@ -89,8 +89,19 @@ class _Sides:
             return self._suspecting(finding, involved)
         is_the_loops = part in ("length", "schedule") and self._is_the_loop(finding.location)
         if self._only_the_division_differs and (part in _OF_A_STEP or is_the_loops):
+            if part == "length":
+                finding = dataclasses.replace(finding, fix=self._for_the_length())
             return _with_evidence(finding, **self._whereabouts(inside))
         return finding
+
+    def _for_the_length(self) -> str:
+        """The usual advice, to give both sides the same length, has been followed already."""
+        name, version, *_ = self._loop[0]
+        return (
+            "both sides ask for the same length, so look for a limit or callback of yours that counts micro-batches or "
+            f"processes; if there is none, {name} {version} miscounts: make an epoch's batches a multiple of the "
+            "accumulation steps, or check again with another release"
+        )
 
     def _override(self, finding: Finding) -> Override | None:
         """None unless the library that runs the loop answers for the finding."""
