@@ -1,4 +1,4 @@
-from programs import AVERAGE_BY_HAND, BROADCAST_BY_HAND, PARTS, lines
+from programs import AVERAGE_BY_HAND, BROADCAST_BY_HAND, PARTS, lines, program
 from verdicts import alarms, assert_clean, assert_names, assert_same
 
 STEP = PARTS["step"]
@@ -55,6 +55,16 @@ def test_a_parameter_that_each_rank_moves_by_itself_drifts(observe):
 def test_a_summed_loss_scales_the_gradient(prove):
     result = prove(loss='loss = F.cross_entropy(model(x), y, reduction="sum") / 24')
     assert "1/2 of" in assert_names(result, "gradient-scale", "cross_entropy").message
+
+
+def test_a_divisor_that_is_off_by_another_factor_in_each_step_is_no_constant_scale(check_script):
+    loss = """
+    counted = y.numpy() > int(sys.argv[1] == "few") - 1
+    loss = F.cross_entropy(model(x), y, reduction="sum") / torch.from_numpy(counted).sum()
+    """
+    source = program(loss=loss, group='os.environ.update(RANK="0", WORLD_SIZE="1")', wrap="model = net")
+    result = check_script(source, reference="PYTHON train.py all", candidate="PYTHON train.py few")
+    assert "changes from step to step" in assert_names(result, "objective-mismatch", "cross_entropy").message
 
 
 def test_a_scale_is_found_behind_clipping_and_adam(prove):

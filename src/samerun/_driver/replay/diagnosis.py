@@ -238,10 +238,23 @@ class Diagnosis:
             self._rule_out_the_noise()
         if not found.causes and wanted == ["loss"] and not found.moved_by_redealing:
             found.causes = [self._other_loss()]
+        elif not (found.causes or parting or found.moved_by_redealing):
+            found.causes = self._changing_factor()
+
+    def _losses(self) -> list[float]:
+        _, *sides = next(turn for turn in self.traced.turns if turn.number == self.turn)
+        return [statistics.fmean(step.loss or 0.0 for step in side) for side in sides]
+
+    def _changing_factor(self) -> list[Gap]:
+        """The loss and its whole gradient are off by one factor, which is another in the next steps."""
+        (theirs, own), scale = self._losses(), scale_of(self.step)
+        if scale is None or not math.isclose(own, scale[0] * theirs, rel_tol=1e-3):
+            return []
+        what = "the loss is scaled by a factor that changes from step to step: from the same outputs, it is"
+        return [Gap("loss", what, f"{own:.5g}", f"{theirs:.5g}", self.turn, self.found.loss_at)]
 
     def _other_loss(self) -> Gap:
-        _, *sides = next(turn for turn in self.traced.turns if turn.number == self.turn)
-        theirs, own = (statistics.fmean(step.loss or 0.0 for step in side) for side in sides)
+        theirs, own = self._losses()
         if math.isclose(own, theirs, rel_tol=1e-4):
             states = f"off by {relative(self.step.gradients):.2g} (relative)", "as expected"
             return Gap("loss", "from the same outputs, the loss's gradient is", *states, self.turn, self.found.loss_at)
