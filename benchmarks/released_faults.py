@@ -22,7 +22,7 @@ from samerun._driver.launch.ranks import Port, rank_environments
 
 SCRIPTS = Path(__file__).with_name("released")
 CATALOGUE = tomllib.loads((SCRIPTS / "faults.toml").read_text())
-OFFLINE = {**ENV, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+OFFLINE = {**ENV, "HF_HUB_OFFLINE": "1"}
 # Between plain runs, rounding moves the final weights by less, and each fault by more.
 ROUNDING = 1e-4
 

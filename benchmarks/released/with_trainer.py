@@ -4,10 +4,10 @@ import argparse
 
 import torch
 from torch import nn
-from transformers import GitConfig, GitForCausalLM, Qwen2Config, Qwen2ForCausalLM, Trainer, TrainingArguments
+from transformers import Qwen2Config, Qwen2ForCausalLM, Trainer, TrainingArguments
 
 parser = argparse.ArgumentParser()
-parser.add_argument("model", choices=["qwen", "captioner", "regressor"])
+parser.add_argument("model", choices=["qwen", "regressor"])
 parser.add_argument("--micro-batches", type=int, default=1)
 parser.add_argument("--examples", type=int, default=48)
 parser.add_argument("--smoothing", type=float, default=0.0)
@@ -39,24 +39,10 @@ def sentence():
     return {"input_ids": words, "attention_mask": is_word.long(), "labels": words.where(is_word, -100)}
 
 
-def captioned_picture():
-    return {**sentence(), "pixel_values": torch.rand(3, 6, 6, generator=source)}
-
-
 torch.manual_seed(2)
 if options.model == "qwen":
     config = Qwen2Config(vocab_size=WORDS, num_key_value_heads=1, **TINY)
     model, example = Qwen2ForCausalLM(config), sentence
-elif options.model == "captioner":
-    config = GitConfig(
-        vision_config={"image_size": 6, "patch_size": 3, **TINY},
-        vocab_size=WORDS,
-        max_position_embeddings=LENGTH,
-        bos_token_id=1,
-        eos_token_id=2,
-        **TINY,
-    )
-    model, example = GitForCausalLM(config), captioned_picture
 else:
     model, example = Regressor(), measurement
 
