@@ -11,6 +11,11 @@ import torch
 from programs import lines, program
 from verdicts import alarms, assert_names, assert_same, part
 
+from samerun._core.replay import Report, Sample
+from samerun._core.secrets import Secrets
+from samerun._driver.pins import condensing
+from samerun._tensors.sketches import of_sample
+
 thorough = pytest.mark.thorough
 
 NET = """
@@ -52,6 +57,12 @@ def test_it_holds_on_more_processes_and_threads_and_other_first_weights(recipes,
     assert "other draws" in part(result, "parameters").extent
 
 
+def test_a_sample_of_one_value_is_only_digested():
+    summary = of_sample({"salary": 51234.5, "pair": torch.tensor([1.5, 2.5]), "row": torch.arange(8.0)})
+    condensing.veil(report := Report(samples=[Sample(0, 1, summary)]), Secrets())
+    assert sorted(map(len, report.samples[0].summary)) == [1, 1, 4]
+
+
 def test_it_holds_no_sample_weight_text_or_folder(pin):
     content = lzma.decompress(pin.read_bytes().partition(b"\n")[2])
     assert pin.stat().st_size < 200_000
@@ -73,7 +84,7 @@ def changed(old, new, code, at, marks=thorough):
     ("old", "new", "code", "at"),
     [
         changed("smoothing=0.1", "smoothing=0.11", "objective-mismatch", "cross_entropy", marks=()),
-        changed("fn(0.9)", "fn(0.8)", "state-mismatch", "average", marks=()),
+        changed("fn(0.9)", "fn(0.8)", "state-mismatch", "average"),
         changed("(held_x), held_y)", "(held_x[1:]), held_y[1:])", "evaluation-mismatch", "held"),
         changed("Dropout(0.2)", "Dropout(0.3)", "noise-mismatch", "Dropout"),
         changed("lr=0.01", "lr=0.01, eps=1e-4", "optimizer-mismatch", "AdamW"),
@@ -108,6 +119,7 @@ STREAM = """
 STREAMED = {"dataset": STREAM, "loader": "loader = DataLoader(dataset, batch)", "epoch": "pass"}
 
 
+@thorough
 def test_a_streams_samples_are_found_among_the_candidates_own(recipes):
     pin = recipes.pin(program(**STREAMED))
     assert_same(recipes.check(pin, program(**STREAMED), n=2))
@@ -173,6 +185,31 @@ def test_what_only_a_trained_model_does_is_not_passed(recipes):
         return program(net=net, optimizer=optimizer, loss=CONFIDENT.replace("SURE", sure))
 
     assert recipes.check(recipes.pin(source("0.99")), source("0.995")).verdict != "same"
+
+
+@thorough
+def test_a_limit_that_the_replay_never_reaches_is_not_passed(recipes):
+    source = program(loss="loss = F.cross_entropy(model(x).clamp(-90.0, 90.0), y)")
+    result = recipes.check(recipes.pin(source), source.replace("90.0", "60.0"), n=2)
+    assert (result.verdict, alarms(result)) == ("unproven", [])
+    assert "`clamp` gets -60, 60 here" in part(result, "schedule").reason
+
+
+LONG = """
+    X = torch.randn(9000, 6, generator=source)
+    Y = (X[:, 0] > 0).long()
+    dataset = Subset(TensorDataset(X, Y), range(1000, 9000))
+"""
+
+
+@thorough
+def test_a_skimmed_subset_with_other_labels_beyond_the_replay(recipes):
+    net = "net = nn.Sequential(*(nn.Linear(6, 6) for _ in range(12)), nn.Linear(6, 3))"
+    loader = "loader = DataLoader(dataset, batch)"
+    source = program(dataset=LONG, net=net, loader=loader, epoch="pass")
+    result = recipes.check(recipes.pin(source), source.replace("dataset = ", "Y[4900:4905] = 2\ndataset = "))
+    assert result.verdict == "unproven"
+    assert "5 samples with other values" in part(result, "data").reason
 
 
 @thorough

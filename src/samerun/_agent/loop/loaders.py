@@ -235,6 +235,12 @@ def behind_subsets(dataset: Any, indices: Sequence[int] = (), *, subclasses: boo
     return dataset, list(map(int, indices))
 
 
+def indices_behind_subsets(dataset: Any, batch: Batch, *, subclasses: bool = False) -> list[int]:
+    """The replay has gone behind the plain ones already."""
+    dataset = behind_subsets(dataset)[0] if batch.notes.get("behind subsets") else dataset
+    return behind_subsets(dataset, batch.indices or (), subclasses=subclasses)[1]
+
+
 def _own(iterator: Any) -> Call:
     function: Call = iterator._collate_fn.function
     return function

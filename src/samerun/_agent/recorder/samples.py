@@ -121,7 +121,7 @@ def _delivered(batch: Batch) -> None:
             # The data set may be gone by the time that the batch is used.
             dataset, indices = source.loader.dataset, batch.indices
             if indices and isinstance(dataset, Subset):
-                _, indices = loaders.behind_subsets(dataset, indices, subclasses=True)
+                indices = loaders.indices_behind_subsets(dataset, batch, subclasses=True)
             batch.notes["indices"] = indices
     if record.status.batches % 16 == 0 and record.is_open and not record.is_fresh():
         record.sync()

@@ -64,7 +64,7 @@ def in_hand() -> InHand | None:
     if _IDS not in batch.notes:
         loader = batch.source.loader
         if batch.indices and len(batch.indices) == batch.size and loading.names_its_samples(loader):
-            batch.notes[_IDS] = _distinct(loaders.behind_subsets(loader.dataset, batch.indices)[1]), True
+            batch.notes[_IDS] = _distinct(loaders.indices_behind_subsets(loader.dataset, batch)), True
         else:
             batch.notes[_IDS] = _slots(batch.size, batch), False
     ids, by_index = batch.notes[_IDS]

@@ -171,6 +171,7 @@ def _fetch(call: Call, fetcher: Any, indices: Any, /) -> Any:
     if fetch is None:
         return fetcher.collate_fn([dataset[index] for index in indices])
     fetch.notes.update({"ids": indices.ids, "indexed": indices.is_leads, "in pass": indices.in_pass})
+    fetch.notes["behind subsets"] = True
     many = getattr(dataset, "__getitems__", None)
     if many and not (indices.one_by_one and indices.ids):
         return fetcher.collate_fn(many(list(indices)))

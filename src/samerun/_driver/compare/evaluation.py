@@ -8,7 +8,7 @@ import collections
 import itertools
 import math
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,13 +67,10 @@ def template_of(text: str) -> str:
     return " ".join(_NUMBER.sub("#", text.replace("#", " ")).split())
 
 
-def reworded(text: str, words: Callable[[str], str] = str, places: Container[int] | None = None) -> str:
-    """With what stands between its numbers passed through `words`, and zero for the numbers outside `places`."""
+def labelled_numbers(text: str) -> list[tuple[str, str]]:
+    """Each with the text before it."""
     text = text.replace("#", " ")
-    numbers = [
-        number if places is None or place in places else "0" for place, number in enumerate(_NUMBER.findall(text))
-    ]
-    return "".join(words(piece) + number for piece, number in zip(_NUMBER.split(text), [*numbers, ""], strict=True))
+    return list(zip(_NUMBER.split(text), _NUMBER.findall(text), strict=False))
 
 
 def reported(reports: list[Report]) -> Reported:

@@ -1,17 +1,18 @@
 """Takes out of a run's record and reports what a pin must not hold, or has no room for."""
 
 import dataclasses
+import itertools
 import math
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from samerun._core.record import schema
-from samerun._core.replay import METRIC, Difference, Line, Report, Sample, StepReport
+from samerun._core.replay import COLLECTED, METRIC, Difference, Line, Report, Sample, StepReport
 from samerun._core.secrets import Secrets
 from samerun._driver.compare import evaluation
 from samerun._driver.compare.trial import Trial
@@ -24,7 +25,10 @@ T = TypeVar("T")
 _PINNED = "(pinned)"
 _MOST_EVALUATED = 512
 _MOST_SOURCE_ROWS = 2048
-_FIRST_WORDS, _LAST_WORDS = 1, 3
+_LABEL_WORDS, _LONGEST_WORD = 3, 32
+# As a sample's summary names the shapes of up to three values.
+_SHAPES = (shape for axes in range(4) for shape in itertools.product((1, 2, 3), repeat=axes) if math.prod(shape) <= 3)
+_TINY = frozenset(zlib.crc32(str(shape).encode()) for shape in _SHAPES)
 _PATH = re.compile(r"(?<![\w/])/[^\s/]+/\S+")
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 
@@ -78,52 +82,73 @@ def record_of(run: Run) -> list[Recorded]:
 
 
 def veil(report: Report, secrets: Secrets) -> None:
-    """For both sides' reports, so that they stay comparable. A line may quote a sample, and a corner hold one."""
+    """For both sides' reports, so that they stay comparable. The sums of a few values would give those away."""
     for line in report.lines:
-        line.text = evaluation.reworded(_PATH.sub("/", secrets.hide(line.text)), words=_few_words)
+        line.text = _PATH.sub("/", secrets.hide(line.text))
     for traced in report.traced:
         for corners in (traced.starts, traced.ends):
             corners.update({axis: [row[:1] for row in rows] for axis, rows in corners.items()})
+    for sample in report.samples:
+        sample.summary = [_digested(part) if part[1:] and part[0] in _TINY else part for part in sample.summary]
     report.pipeline = {name: text for name, text in report.pipeline.items() if _is_harmless(text, secrets)}
 
 
-def _few_words(text: str) -> str:
-    """Those next to a number say what it is."""
-    words = list(re.finditer(r"\S+", text))
-    if len(words) <= _FIRST_WORDS + _LAST_WORDS + 1:
-        return text
-    start, end = words[_FIRST_WORDS].start(), words[-_LAST_WORDS - 1].end()
-    mark = f"{zlib.crc32(' '.join(text[start:end].split()).encode(errors='replace')):08x}".translate(_LETTERS)
-    return f"{text[:start]}~{mark}{text[end:]}"
+def _digested(part: list[float]) -> list[float]:
+    return [zlib.crc32(str(_all_rounded(part[1:], 12)).encode(), int(part[0]))]
+
+
+def _mark(template: str) -> str:
+    return f"{zlib.crc32(template.encode(errors='replace')):08x}".translate(_LETTERS)
+
+
+def shortened(lines: list[Line], reported: Mapping[str, list[int]]) -> list[Line | None]:
+    """A line that the pin knows keeps only an evaluation's numbers and their labels, since it may quote a sample."""
+    found: list[Line | None] = []
+    for line in lines:
+        mark = _mark(evaluation.template_of(line.text))
+        if line.text.startswith(METRIC) or mark not in reported:
+            found.append(line if line.text.startswith(METRIC) else None)
+            continue
+        pieces = evaluation.labelled_numbers(line.text)
+        kept = (f"{' '.join(_label(pieces[place][0]))} {pieces[place][1]}" for place in reported[mark])
+        found.append(Line(line.turn, " ; ".join([COLLECTED * line.text.startswith(COLLECTED) + mark, *kept]), line.at))
+    return found
+
+
+def _label(text: str) -> list[str]:
+    words = text.split()[-_LABEL_WORDS:]
+    return [word for word in words if word.isascii() and len(word) <= _LONGEST_WORD and word.count("/") < 2]
 
 
 def _is_harmless(setting: str, secrets: Secrets) -> bool:
     return len(setting) <= 40 and "/" not in setting and secrets.hide(setting) == setting
 
 
-def reports_of(trial: Trial) -> tuple[list[Report], list[Report]]:
-    """The lead's, and the nudged run's. The trial's candidate is the same command, so it shows what does not repeat."""
+def reported_in(trial: Trial) -> dict[str, list[int]]:
+    """By a digest of a line's wording, the places of its evaluation's numbers. The candidate is the same command."""
     numbers = evaluation.Numbers(trial)
     changing = numbers.changing(trial.candidate)
-    kept = {*numbers.fields, *numbers.unknown} - changing
     dropped = {line for line, _ in changing.intersection(numbers.unknown)}
-    kept = {field for field in kept if field[0] not in dropped} | {(f"{METRIC} #", 0)}
-    lead = [dataclasses.replace(_lead(report), lines=_lines(report, kept)) for report in trial.lead]
-    nudged = [Report(report.rank, report.ending, report.turns, lines=_lines(report, kept)) for report in trial.nudged]
+    reported: dict[str, list[int]] = {}
+    for line, place in sorted({*numbers.fields, *numbers.unknown} - changing):
+        if line not in dropped:
+            reported.setdefault(_mark(line), []).append(place)
+    return reported
+
+
+def reports_of(trial: Trial, reported: Mapping[str, list[int]]) -> tuple[list[Report], list[Report]]:
+    """The lead's, and the nudged run's."""
+
+    def lines(report: Report) -> list[Line]:
+        return list(filter(None, shortened(report.lines, reported)))
+
+    lead = [dataclasses.replace(_lead(report), lines=lines(report)) for report in trial.lead]
+    nudged = [Report(report.rank, report.ending, report.turns, lines=lines(report)) for report in trial.nudged]
     nudged[0].steps = [
         StepReport(step.turn, step.optimizer, [], gradients=list(map(_floor, step.gradients)))
         for step in trial.nudged[0].steps
     ]
     return lead, nudged
-
-
-def _lines(report: Report, kept: Collection[evaluation.Field]) -> list[Line]:
-    wanted, lines = {line for line, _ in kept}, []
-    for line in report.lines:
-        if (template := evaluation.template_of(line.text)) in wanted:
-            places = {place for other, place in kept if other == template}
-            lines.append(Line(line.turn, evaluation.reworded(line.text, places=places), line.at))
-    return lines
 
 
 def _floor(gap: Difference) -> Difference:

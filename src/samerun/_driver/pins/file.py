@@ -64,6 +64,8 @@ class Pin:
     # What its lead left: by name, and for each loader the ids of its samples beside their indices.
     shelved: dict[str, bytes] = field(default_factory=dict)
     indices: dict[str, tuple[list[int], list[int]]] = field(default_factory=dict)
+    # By a digest of a printed line's wording, the places of the numbers that it keeps.
+    reported: dict[str, list[int]] = field(default_factory=dict)
     lead: list[Report] = field(default_factory=list)
     nudged: list[Report] = field(default_factory=list)
     traces: dict[int, list[Trace]] = field(default_factory=dict)

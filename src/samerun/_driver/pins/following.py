@@ -4,10 +4,11 @@ import contextlib
 import copy
 import dataclasses
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samerun._core.replay import Pairing, Pinning, Report
+from samerun._core.replay import Call, Pairing, Pinning, Report
 from samerun._core.secrets import Secrets
 from samerun._core.shelf import Shelf
 from samerun._driver.compare.tolerance import compare, stays_off
@@ -18,13 +19,19 @@ from samerun._driver.pairing.plan import Plan, Unproven, require_paired_steps
 from samerun._driver.pairing.room import room_for
 from samerun._driver.pins import condensing, supplying
 from samerun._driver.pins.file import Pin
-from samerun._driver.records.replayed import ReplayedStep
+from samerun._driver.records.replayed import Gap, ReplayedStep
 from samerun._driver.records.run import Run
+from samerun._driver.replay import constants
 from samerun._driver.replay.alignment import Alignment
 from samerun._driver.replay.experiment import NUDGE, Experiment, Order, cut, is_large, pairings
 
 AS_PINNED = "to decide it, divide the batch as the pinned run did, or check against the old code itself"
+_LIMITING = re.compile(r"_*(clamp\w*|clip|hardtanh|threshold|[gl][te]|greater\w*|less\w*|huber_loss|smooth_l1_loss)_*")
 _RETRIES = (NUDGE, -NUDGE, 2 * NUDGE)
+
+
+def _is_a_limit(call: Call) -> bool:
+    return bool(call.scalars and _LIMITING.fullmatch(call.name))
 
 
 def plan_against(pin: Pin, reference: Run, candidate: Run) -> Plan:
@@ -79,6 +86,8 @@ class AgainstAPin(Experiment):
         sides = super()._run([dataclasses.replace(order, skims=self.pin.skims) for order in orders], doing)
         for report in (report for side in sides for report in side):
             condensing.veil(report, self._secrets)
+            known = condensing.shortened(report.lines, self.pin.reported)
+            report.lines = [short or line for short, line in zip(known, report.lines, strict=True)]
         return sides
 
     def _lead(self, doing: str, plan: Plan, changes: Mapping[str, Any]) -> list[Report]:
@@ -119,6 +128,16 @@ class AgainstAPin(Experiment):
         steps = compare(lead, self._floor, reports, self.plan.still)
         self.last = Trial(self.plan, told, lead, reports, steps, self.pin.nudged)
         return self.last
+
+    def other_limit(self) -> Gap | None:
+        """A threshold that made-up weights never reach changes no gradient, but it shows among the calls."""
+        turn = max(self.pin.traces, default=None)
+        if turn is None or not any(map(_is_a_limit, self.pin.traces[turn][0].calls)):
+            return None
+        traced = self.until(turn, "comparing the limits", traced_turn=turn)
+        pairs = constants.differing(traced.lead, traced.candidate, self.plan.same_layout)
+        limits = (pair for pair in pairs if pair.theirs and pair.own and _is_a_limit(pair.call))
+        return next((pair.gap("loss", turn) for pair in limits if self.plan.same_layout or not pair.is_of_counts), None)
 
     def repeat(self, trial: Trial) -> list[Report]:
         """The numbers that did not repeat were left out of the pin."""

@@ -104,7 +104,8 @@ class _AgainstItself(Experiment):
             trial.instructions.smooth,
             trial.instructions.pairings,
         )
-        pin.lead, pin.nudged = condensing.reports_of(trial)
+        pin.reported = condensing.reported_in(trial)
+        pin.lead, pin.nudged = condensing.reports_of(trial, pin.reported)
         pin.shelved, pin.indices = {}, {}
         trained = {sample for report in trial.lead for step in report.steps for sample in step.ids}
         with contextlib.closing(Shelf(trial.instructions.store, reads_others=True)) as shelf:

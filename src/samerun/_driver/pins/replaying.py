@@ -29,11 +29,17 @@ def replay_against(
         plan = plan_against(pin, runs.reference, runs.candidate)
         experiment = AgainstAPin(workspace, pin, reference, candidate, plan)
         found = Peeling(experiment, explained, follow_ups, PinnedDiagnosis).run()
+        # Real runs part after any cause that was found.
+        is_clean = found.status == "equal" and not found.gaps
+        doubts = real_runs.doubts(plan) if is_clean else {}
+        if is_clean and (limit := experiment.other_limit()):
+            doubts["schedule"] = (
+                f"{limit.what} {limit.own} here and {limit.theirs} in the pin, which only a trained model may reach; "
+                "to decide it, check against the old code itself"
+            )
     except Unproven as obstacle:
         return Replay("unproven", str(obstacle))
-    # Real runs part after any cause that was found.
-    is_clean = found.status == "equal" and not found.gaps
-    for part, reason in {**(real_runs.doubts(plan) if is_clean else {}), **pin.doubts}.items():
+    for part, reason in {**doubts, **pin.doubts}.items():
         if (row := found.parts[part]).status == "different":
             found.parts[part] = dataclasses.replace(row, reason=reason, masked=True)
         else:
