@@ -50,7 +50,8 @@ def test_the_package_stays_light():
         "import sys, samerun; assert 'samerun.api' not in sys.modules; from samerun import *;"
         "assert 'torch' not in sys.modules; print(*samerun.__all__, hasattr(samerun, 'nothing'))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code]) == b"Report SamerunError assert_same check False\n"
+    printed = subprocess.check_output([sys.executable, "-c", code])
+    assert printed == b"Report SamerunError assert_same check pin False\n"
 
 
 def test_a_correct_script_passes(checker):

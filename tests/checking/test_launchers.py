@@ -95,6 +95,7 @@ def test_torchrun(check_script):
     assert result.candidate.processes == 2
 
 
+@pytest.mark.thorough
 def test_accelerate_launch_starts_one_process_on_a_cpu_and_its_fix_two(check_script):
     def check(candidate):
         return check_script(ACCELERATED, reference="PYTHON train.py", candidate=candidate, replay=False)

@@ -77,6 +77,7 @@ def test_pipeline_stages_raise_no_alarm(check_script):
     assert "only the candidate may be" in result.checks[0].reason
 
 
+@pytest.mark.thorough
 def test_a_reference_of_several_processes(warm_launcher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(program(loss=PARTS["loss"] + " / world"))

@@ -97,6 +97,7 @@ def test_a_script_that_asks_before_it_needs_a_gpu_is_judged_on_its_gpu_branch(ch
     assert "the nccl backend, train.py:" in result.notices[0]
 
 
+@pytest.mark.thorough
 def test_a_script_that_insists_on_a_gpu_under_torchrun(check_script):
     source = program(group='assert torch.cuda.is_available(), "this needs a GPU"\ndist.init_process_group("nccl")')
     launch = "PYTHON -m torch.distributed.run --standalone --nproc-per-node {} train.py"

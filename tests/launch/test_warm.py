@@ -215,6 +215,7 @@ def test_real_ranks_form_a_group_with_fresh_generators(run, write):
     assert all(first != second for first, second in zip(results[0][5], results[1][5], strict=True))
 
 
+@pytest.mark.thorough
 def test_lightning_relaunches_a_warm_script(run, write, tmp_path):
     script = write(
         "train.py",

@@ -73,6 +73,7 @@ def apart(one, other):
     return math.dist(one["weights"], other["weights"]) / math.hypot(*one["weights"])
 
 
+@pytest.mark.thorough
 def test_causes_that_hide_one_another_are_all_cured_and_the_cure_can_be_kept(check_script, train, tmp_path):
     faults = ("init", "unsynced", "sum", "clip", "order", "dropout")
     result = check_script(SCRIPT, *faults, fix=True, keep=tmp_path / "kept")

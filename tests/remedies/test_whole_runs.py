@@ -77,6 +77,7 @@ def apart(one, other):
     return math.dist(one, other) / math.hypot(*one)
 
 
+@pytest.mark.thorough
 def test_fifty_steps_end_with_the_same_weights_at_one_two_and_four_processes(train, capfd):
     (alone,), said = train(NOISY, n=1)
     for n, flags in ((2, ["workers"]), (4, ["checkpoint"])):

@@ -38,12 +38,14 @@ def test_mixup_is_only_another_draw(prove, partners, n):
     assert_same(prove(n, seed=SEEDS, loss=mixup(partners)))
 
 
+@thorough
 def test_a_summed_loss_behind_mixup(prove):
     result = prove(seed=SEEDS, loss=mixup(MIRROR, "sum"))
     assert assert_names(result, "gradient-scale", "cross_entropy").tried
     assert result.is_exhaustive
 
 
+@thorough
 def test_batch_norm_behind_mixup(prove):
     net = "net = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 3))"
     result = prove(seed=SEEDS, net=net, loss=mixup(MIRROR))

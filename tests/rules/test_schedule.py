@@ -140,6 +140,7 @@ def test_groups_in_another_order_are_correct(observe):
     assert_clean(observe(optimizer=f"optimizer = torch.optim.SGD({groups}, lr=0.1)"))
 
 
+@pytest.mark.thorough
 def test_a_skimmed_step_is_compared_and_many_groups_keep_the_record_small(check_script, tmp_path):
     source = program(
         dataset=PARTS["dataset"] + "; epochs = 60",

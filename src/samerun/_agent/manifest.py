@@ -108,7 +108,8 @@ _NEEDED: Mapping[Part, tuple[str, ...]] = {
     "step": (
         "torch.nn:Module._call_impl",
         "torch.autograd:backward",
-        "torch.optim:Optimizer.profile_hook_step",
+        *_in("torch.optim:Optimizer", "profile_hook_step", "zero_grad"),
+        "torch.nn:Module.zero_grad",
         "torch.amp.autocast_mode:autocast.__init__",
         *_in("torch.amp.grad_scaler:GradScaler", "scale", "step"),
         "threading:Thread.start",

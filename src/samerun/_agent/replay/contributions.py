@@ -42,7 +42,7 @@ def _backward_begins() -> None:
     for model in models.known_models():
         for held in model.tensors():
             # Not `held.tensor`, which stands in for a parameter that ZeRO has flattened.
-            tensor = held.module._parameters.get(held.name.rpartition(".")[2])
+            tensor = dict(held.module._parameters.items()).get(held.name.rpartition(".")[2])
             if tensor is not None and tensor.requires_grad and is_at_hand(tensor):
                 named.setdefault(id(tensor), (f"{model.key}/{held.name}", tensor))
     _hooks.extend(t.register_hook(functools.partial(_arrives, added.values, name)) for name, t in named.values())
