@@ -42,7 +42,7 @@ class Command:
     n: int | None = field(default=None, compare=False)
     # Where only these of the ranks are started.
     ranks: tuple[int, ...] | None = None
-    venue: Venue = field(default_factory=Venue, compare=False)
+    venue: Venue = field(default_factory=Venue, compare=False, repr=False)
 
     @property
     def cwd(self) -> Path:
