@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from samerun._core.errors import SamerunError
-from samerun._core.findings import Location, Result
+from samerun._core.findings import Check, Location, Result
 from samerun._core.secrets import Secrets
 
 # All but the patch are samerun's own words, which programs match on, and a weak password may be one of them.
-_AS_THEY_ARE = ("patch", "code", "codes", "severity", "name", "status", "part", "ending", "kind")
+_AS_THEY_ARE = ("patch", "code", "codes", "severity", "status", "part", "ending", "kind")
 
 
 def without_secrets(result: Result, secrets: Secrets) -> Result:
@@ -27,7 +27,8 @@ def without_secrets(result: Result, secrets: Secrets) -> Result:
             return type(value)(map(hidden, value))
         if not dataclasses.is_dataclass(value) or isinstance(value, type | Location):
             return value
-        names = [field.name for field in dataclasses.fields(value) if field.name not in _AS_THEY_ARE]
+        kept = (*_AS_THEY_ARE, "name") if isinstance(value, Check) else _AS_THEY_ARE
+        names = [field.name for field in dataclasses.fields(value) if field.name not in kept]
         return dataclasses.replace(value, **{name: hidden(getattr(value, name)) for name in names})
 
     clean: Result = hidden(result)
