@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from samerun._core.findings import Part
 from samerun._core.record import schema
@@ -79,7 +79,8 @@ def _by_place(run: Run, same_layout: bool) -> dict[tuple[Hashable, ...], list[tu
             if source is None or share.augmented or (source.iterable and not same_layout):
                 continue
             for number, batch in enumerate(share.batches):
-                places = batch.indices or [(rank, number, row) for row in range(batch.size) if source.iterable]
+                in_a_stream = [(rank, number, row) for row in range(batch.size) if source.iterable]
+                places: Sequence[Hashable] = batch.indices or in_a_stream
                 for place, exact, coarse in zip(places, contents(batch), contents(batch, coarse=True), strict=False):
                     found[loader, source.length, place] = list(zip(exact, coarse, strict=False))
     return found
