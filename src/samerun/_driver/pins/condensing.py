@@ -170,7 +170,7 @@ def _sample(sample: Sample) -> Sample:
     return dataclasses.replace(sample, summary=[[part[0], *_all_rounded(part[1:], 19)] for part in sample.summary])
 
 
-def trace_of(report: Report, depth: float = math.inf) -> Trace:
+def trace_of(report: Report, depth: int) -> Trace:
     """Of the modules down to that depth."""
     outputs = []
     for traced in (traced for traced in report.traced if traced.module.count(".") < depth or traced.outermost):

@@ -158,7 +158,7 @@ def _drop_long_subsets(pin: Pin) -> None:
 
 
 def _with_traces(pin: Pin, traced: dict[int, list[Report]]) -> bytes:
-    """They only name a cause, so they get the room that is left: the first turn's first, and outer modules first."""
+    """They get the room that is left: the first turn's first, and outer modules first."""
     deepest = max((one.module.count(".") + 1 for side in traced.values() for r in side for one in r.traced), default=0)
     shallower = ((1, depth) for depth in range(deepest, -1, -1))
     for turns, depth in [*((turns, deepest) for turns in range(len(traced), 1, -1)), *shallower, (0, 0)]:
